@@ -1,0 +1,277 @@
+//! Carries out one GPU's change, and puts the GPU back as it was if that fails.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use gpuwright_model::{
+    Change, Gpu, Holds, Layout, MigMode, MigWish, Refusal, Role, Slot, Step, Verdict, join,
+};
+use gpuwright_planner::{blockers, plan_gpu};
+
+use crate::{Call, Code, DriverError, Gpus, Reply};
+
+/// A change, with what it was planned from.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub gpu: Gpu,
+    pub role: Role,
+    pub familiar: Vec<Slot>,
+    pub change: Change,
+    pub reset: Reset,
+}
+
+/// What to do about a mode change that stays pending.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reset {
+    IfNeeded,
+    Never,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    /// Nothing was touched. Plan again.
+    #[error("the GPU changed, or came into use, after the change was planned")]
+    Outdated,
+    /// Known only once MIG was on.
+    #[error("{0}; {1}")]
+    Refused(Refusal, Aftermath),
+    #[error("turning MIG {mode} is pending: {obstacle}; {aftermath}")]
+    ModePending { mode: MigMode, obstacle: Obstacle, aftermath: Aftermath },
+    #[error("{0}; {1}")]
+    Driver(DriverError, Aftermath),
+}
+
+/// What keeps a pending mode from taking effect.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    /// With the clients that could be found.
+    Busy(Vec<String>),
+    NeedsReboot,
+    ResetSkipped,
+    ResetFailed(DriverError),
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Busy(clients) if clients.is_empty() => f.write_str(
+                "the GPU cannot be reset while something has it open; stop DCGM, nvsm and other monitors",
+            ),
+            Self::Busy(clients) => {
+                write!(f, "the GPU cannot be reset until it is closed by {}", join(clients))
+            }
+            Self::NeedsReboot => {
+                f.write_str("this machine cannot reset the GPU, as in most VMs, so a reboot is needed")
+            }
+            Self::ResetSkipped => f.write_str("it needs a GPU reset, which was skipped"),
+            Self::ResetFailed(error) => write!(f, "{error}; reset the GPU by hand, or reboot"),
+        }
+    }
+}
+
+/// The state in which a failure left the GPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Aftermath {
+    AsBefore,
+    /// The earlier state could not be restored. `None` is MIG off.
+    LeftWith(Option<Layout>),
+    Unknown,
+}
+
+impl fmt::Display for Aftermath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AsBefore => f.write_str("the GPU is as it was"),
+            Self::LeftWith(Some(layout)) => {
+                write!(f, "the GPU could not be restored, and has MIG on and {layout}")
+            }
+            Self::LeftWith(None) => f.write_str("the GPU could not be restored, and has MIG off"),
+            Self::Unknown => f.write_str("the GPU could not be read afterwards"),
+        }
+    }
+}
+
+/// Why the steps stopped.
+enum Halt {
+    Refused(Refusal),
+    ModePending(MigMode, Obstacle),
+    Driver(DriverError),
+}
+
+impl From<DriverError> for Halt {
+    fn from(error: DriverError) -> Self {
+        Self::Driver(error)
+    }
+}
+
+/// Gives a GPU its role, and reads it back. The caller holds the [`Lock`](crate::Lock).
+///
+/// Whatever fails, only the devices in `job.change.destroy`, and ones made here, are ever destroyed.
+pub async fn carry_out(gpus: &dyn Gpus, job: &Job) -> Result<(), Failure> {
+    let before =
+        gpus.gpu(&job.gpu.uuid).await.map_err(|error| Failure::Driver(error, Aftermath::AsBefore))?;
+    if before.mig != job.gpu.mig
+        || !blockers(&before, &job.change, &Holds::of_processes([&before])).is_empty()
+    {
+        return Err(Failure::Outdated);
+    }
+    let executor = Executor { gpus, job };
+    let mut result = executor.attempt(&before, &job.change).await;
+    if let Err(Halt::Driver(error)) = &result {
+        tracing::warn!("GPU {}: {error}; looking again", before.index);
+        result = executor.resume().await;
+    }
+    let Err(halt) = result else { return Ok(()) };
+    let aftermath = executor.restore(&before, &halt).await;
+    Err(match halt {
+        Halt::Refused(refusal) => Failure::Refused(refusal, aftermath),
+        Halt::ModePending(mode, obstacle) => Failure::ModePending { mode, obstacle, aftermath },
+        Halt::Driver(error) => Failure::Driver(error, aftermath),
+    })
+}
+
+struct Executor<'a> {
+    gpus: &'a dyn Gpus,
+    job: &'a Job,
+}
+
+impl Executor<'_> {
+    async fn look(&self) -> Result<Gpu, DriverError> {
+        self.gpus.gpu(&self.job.gpu.uuid).await
+    }
+
+    async fn call(&self, call: Call) -> Result<Reply, DriverError> {
+        tracing::debug!("GPU {}: {call}", self.job.gpu.index);
+        self.gpus.perform(&self.job.gpu.uuid, call).await
+    }
+
+    /// The change from `gpu` to `role`, or `None` if it is there.
+    fn plan(&self, gpu: &Gpu, role: &Role) -> Result<Option<Change>, Halt> {
+        match plan_gpu(gpu, role, &self.job.familiar, &Holds::of_processes([gpu])) {
+            Verdict::Unchanged => Ok(None),
+            Verdict::Ready(change) => Ok(Some(change)),
+            Verdict::Refused(refusal) => Err(Halt::Refused(refusal)),
+            Verdict::Blocked(_, blockers) => {
+                Err(DriverError::Host(format!("the GPU came into use during the change: {}", join(blockers)))
+                    .into())
+            }
+        }
+    }
+
+    async fn attempt(&self, gpu: &Gpu, change: &Change) -> Result<(), Halt> {
+        self.run(gpu, change).await?;
+        if change.provisional {
+            let gpu = self.look().await?;
+            if let Some(rest) = self.plan(&gpu, &self.job.role)? {
+                self.run(&gpu, &rest).await?;
+            }
+        }
+        self.finish().await
+    }
+
+    /// A failed call may have taken effect, so the second attempt starts from what is there.
+    async fn resume(&self) -> Result<(), Halt> {
+        let change = &self.job.change;
+        // The same places as before: a new search could choose to destroy a device that was to be kept.
+        let role =
+            if change.provisional { self.job.role.clone() } else { exactly(change.mode, &change.target) };
+        let gpu = self.look().await?;
+        match self.plan(&gpu, &role)? {
+            Some(rest) => self.attempt(&gpu, &rest).await,
+            None => self.finish().await,
+        }
+    }
+
+    async fn finish(&self) -> Result<(), Halt> {
+        if self.plan(&self.look().await?, &self.job.role)?.is_some() {
+            let complaint = "the driver accepted every step, but the GPU does not have the wanted layout";
+            return Err(DriverError::Host(complaint.to_owned()).into());
+        }
+        self.call(Call::MakeDeviceNodes).await?;
+        Ok(())
+    }
+
+    async fn run(&self, gpu: &Gpu, change: &Change) -> Result<(), Halt> {
+        let mut ids: BTreeMap<_, _> = gpu.instances().iter().map(|gi| (gi.placement, gi.id)).collect();
+        for step in &change.steps {
+            let call = match *step {
+                Step::SetMode(mode) => {
+                    self.set_mode(mode).await?;
+                    continue;
+                }
+                Step::DestroyCompute { instance, compute } => Call::DestroyCompute { instance, compute },
+                Step::DestroyInstance { instance } => Call::DestroyInstance { instance },
+                Step::CreateInstance { profile, placement } => Call::CreateInstance { profile, placement },
+                Step::CreateCompute { within, slot } => {
+                    let missing = || DriverError::Host(format!("there is no GPU instance at {within}"));
+                    Call::CreateCompute { instance: *ids.get(&within).ok_or_else(missing)?, slot }
+                }
+            };
+            if let (Reply::Created(id), Call::CreateInstance { placement, .. }) =
+                (self.call(call).await?, call)
+            {
+                ids.insert(placement, id);
+            }
+        }
+        Ok(())
+    }
+
+    /// Judges by the mode that is read back, since the call succeeds even when it leaves the mode pending.
+    async fn set_mode(&self, mode: MigMode) -> Result<(), Halt> {
+        let reply = self.call(Call::SetMode(mode)).await?;
+        let gpu = self.look().await?;
+        if gpu.mode() == mode {
+            return Ok(());
+        }
+        if self.job.reset == Reset::Never {
+            return Err(Halt::ModePending(mode, Obstacle::ResetSkipped));
+        }
+        let obstacle = match self.call(Call::Reset).await {
+            Ok(_) if self.look().await?.mode() == mode => return Ok(()),
+            Ok(_) => Obstacle::NeedsReboot,
+            Err(error) => match (reply, error.code()) {
+                (Reply::NotActivated(Code::RESET_REQUIRED), _) | (_, Some(Code::NOT_SUPPORTED)) => {
+                    Obstacle::NeedsReboot
+                }
+                (Reply::NotActivated(Code::IN_USE), _) | (_, Some(Code::IN_USE)) => {
+                    Obstacle::Busy(self.gpus.clients(&gpu).await)
+                }
+                _ => Obstacle::ResetFailed(error),
+            },
+        };
+        Err(Halt::ModePending(mode, obstacle))
+    }
+
+    async fn restore(&self, before: &Gpu, halt: &Halt) -> Aftermath {
+        let role = exactly(before.mode(), &before.slots());
+        // A pending mode stays, so that the next reset or reboot completes it.
+        let keeps_pending = matches!(halt, Halt::ModePending(..));
+        let undo = async || {
+            let gpu = self.look().await?;
+            if let Some(mut change) = self.plan(&gpu, &role)? {
+                change.steps.retain(|step| !(keeps_pending && matches!(step, Step::SetMode(_))));
+                self.run(&gpu, &change).await?;
+            }
+            Ok::<_, Halt>(())
+        };
+        // The outcome is judged by the look below, whatever the calls said.
+        if undo().await.is_err() {
+            let _ = undo().await;
+        }
+        match self.look().await {
+            Ok(gpu) if (gpu.mode(), gpu.slots()) == (before.mode(), before.slots()) => Aftermath::AsBefore,
+            Ok(gpu) => {
+                let layout = gpu.mig_devices().into_iter().map(|device| device.profile).collect();
+                Aftermath::LeftWith((gpu.mode() == MigMode::On).then_some(layout))
+            }
+            Err(_) => Aftermath::Unknown,
+        }
+    }
+}
+
+fn exactly(mode: MigMode, slots: &[Slot]) -> Role {
+    match mode {
+        MigMode::Off => Role::Whole,
+        MigMode::On => Role::Mig(MigWish::Exact(slots.to_vec())),
+    }
+}

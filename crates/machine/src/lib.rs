@@ -1,0 +1,98 @@
+//! The seam between gpuwright and the hardware, and the executor that carries plans across it.
+//!
+//! [`Gpus`] is implemented here for NVIDIA's driver ([`NvmlProcess`]) and in `gpuwright-sim` for the simulator.
+
+mod clients;
+mod device_nodes;
+mod error;
+mod executor;
+mod lock;
+mod nvml;
+mod roots;
+mod store;
+mod worker;
+
+use async_trait::async_trait;
+use gpuwright_model::{
+    ComputeId, ComputeSlot, Gpu, GpuUuid, InstanceId, Inventory, MigMode, Placement, ProfileId,
+};
+use serde::{Deserialize, Serialize};
+
+pub use error::{Code, DriverError, within};
+pub use executor::{Aftermath, Failure, Job, Obstacle, Reset, carry_out};
+pub use lock::{Lock, LockFile};
+pub use roots::Roots;
+pub use store::replace_file;
+pub use worker::{NvmlProcess, WORKER_ARGUMENT, serve_worker};
+
+/// A machine's GPUs. Every method ends by a deadline.
+///
+/// After an error from [`perform`](Self::perform) the call may or may not have taken effect: look again.
+#[async_trait]
+pub trait Gpus: Send + Sync {
+    /// Fails only if the driver as a whole does. A single bad GPU is listed as unreadable.
+    async fn inventory(&self) -> Result<Inventory, DriverError>;
+
+    async fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError>;
+
+    async fn perform(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError>;
+
+    /// Whatever has the GPU open, as far as can be found out. Monitors run no work on it and still block a reset.
+    async fn clients(&self, gpu: &Gpu) -> Vec<String>;
+
+    /// The right to change GPUs, or `None` while another process has it.
+    fn try_lock(&self) -> Result<Option<Lock>, DriverError>;
+}
+
+/// Something that changes a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Call {
+    SetMode(MigMode),
+    CreateInstance {
+        profile: ProfileId,
+        placement: Placement,
+    },
+    CreateCompute {
+        instance: InstanceId,
+        slot: ComputeSlot,
+    },
+    DestroyCompute {
+        instance: InstanceId,
+        compute: ComputeId,
+    },
+    DestroyInstance {
+        instance: InstanceId,
+    },
+    /// Makes the `/dev/nvidia-caps` nodes that containers need for the GPU's instances. The driver does not.
+    MakeDeviceNodes,
+    /// Resets this GPU alone, after closing our own handles, which would block that.
+    Reset,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Created(InstanceId),
+    /// The mode was recorded as pending, and this kept it from taking effect.
+    NotActivated(Code),
+}
+
+impl std::fmt::Display for Call {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::SetMode(mode) => write!(f, "turning MIG {mode}"),
+            Self::CreateInstance { profile, placement } => {
+                write!(f, "creating a GPU instance of profile ID {profile} at {placement}")
+            }
+            Self::CreateCompute { instance, slot } => {
+                write!(f, "creating a {}-slice compute instance in GPU instance {instance}", slot.slices)
+            }
+            Self::DestroyCompute { instance, compute } => {
+                write!(f, "destroying compute instance {compute} of GPU instance {instance}")
+            }
+            Self::DestroyInstance { instance } => write!(f, "destroying GPU instance {instance}"),
+            Self::MakeDeviceNodes => f.write_str("making the device nodes"),
+            Self::Reset => f.write_str("resetting the GPU"),
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! One safe method for each NVML function that we use. All unsafe code of the backend is in this file.
+//!
+//! Handles borrow the [`Library`], and are looked up anew for each request, since they die with their instance.
+
+use std::ffi::{CString, c_char};
+use std::path::Path;
+use std::ptr::null_mut;
+
+use nvml_wrapper_sys::bindings as sys;
+
+use crate::{Code, DriverError};
+
+type Result<T> = std::result::Result<T, DriverError>;
+
+/// Calls a function if the library has it. The bindings' own methods would panic on a missing symbol.
+macro_rules! call {
+    ($lib:expr, $name:ident($($argument:expr),*)) => {
+        match $lib.$name {
+            Err(_) => Err(DriverError::TooOld(stringify!($name).to_owned())),
+            // SAFETY: the signature comes from NVML's header. Handles were returned by this library, and each
+            // pointer is to a live local of the declared type or to a buffer of the length that NVML asks for.
+            Ok(function) => match unsafe { function($($argument),*) } {
+                0 => Ok(()),
+                code => Err(DriverError::refused(stringify!($name), Code(code))),
+            },
+        }
+    };
+}
+
+/// Calls a function that writes its result through its last argument.
+macro_rules! get {
+    ($lib:expr, $name:ident($($argument:expr),*)) => {{
+        let mut result = blank();
+        call!($lib, $name($($argument,)* &raw mut result)).map(|()| result)
+    }};
+}
+
+/// Calls a function that fills a text buffer.
+macro_rules! text {
+    ($lib:expr, $name:ident($($argument:expr),*)) => {{
+        let mut buffer = [0; 96];
+        call!($lib, $name($($argument,)* buffer.as_mut_ptr(), 96)).map(|()| text(&buffer))
+    }};
+}
+
+/// Calls a function that fills an array without being told its length, which the caller must know.
+macro_rules! list {
+    ($lib:expr, $name:ident($($argument:expr),*), $most:expr) => {{
+        let mut items = vec![blank(); ($most as usize).max(MOST_INSTANCES)];
+        let mut count = $most;
+        call!($lib, $name($($argument,)* items.as_mut_ptr(), &raw mut count)).map(|()| {
+            items.truncate(count as usize);
+            items
+        })
+    }};
+}
+
+/// Slack for arrays whose length NVML takes on trust. No GPU has more than eight instances.
+const MOST_INSTANCES: usize = 64;
+
+/// # Safety
+/// All zero bytes must be a valid value.
+unsafe trait Plain: Copy {}
+
+macro_rules! plain {
+    ($($type:ty),*) => {$(
+        // SAFETY: a C type made of integers and raw pointers only.
+        unsafe impl Plain for $type {}
+    )*};
+}
+
+plain!(u32, sys::nvmlDevice_t, sys::nvmlGpuInstance_t, sys::nvmlComputeInstance_t, sys::nvmlPciInfo_t);
+plain!(
+    sys::nvmlMemory_t,
+    sys::nvmlProcessInfo_t,
+    sys::nvmlGpuInstancePlacement_t,
+    sys::nvmlGpuInstanceInfo_t
+);
+plain!(
+    sys::nvmlGpuInstanceProfileInfo_t,
+    sys::nvmlGpuInstanceProfileInfo_v2_t,
+    sys::nvmlComputeInstanceInfo_t
+);
+plain!(sys::nvmlComputeInstanceProfileInfo_t, sys::nvmlComputeInstancePlacement_t);
+
+fn blank<T: Plain>() -> T {
+    // SAFETY: promised by `Plain`.
+    unsafe { std::mem::zeroed() }
+}
+
+pub(super) fn text(buffer: &[c_char]) -> String {
+    let bytes: Vec<u8> = buffer.iter().map(|c| c.to_ne_bytes()[0]).take_while(|byte| *byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+pub(super) struct Library(Box<sys::NvmlLib>);
+
+/// A GPU or a MIG device.
+#[derive(Clone, Copy)]
+pub(super) struct Device<'a>(&'a sys::NvmlLib, sys::nvmlDevice_t);
+
+#[derive(Clone, Copy)]
+pub(super) struct GpuInstance<'a>(&'a sys::NvmlLib, sys::nvmlGpuInstance_t);
+
+pub(super) struct ComputeInstance<'a>(&'a sys::NvmlLib, sys::nvmlComputeInstance_t);
+
+impl Library {
+    pub fn load(path: &Path) -> std::result::Result<Self, String> {
+        // SAFETY: loading runs the library's initialisers. It is the driver's, named by the administrator.
+        unsafe { sys::NvmlLib::new(path) }.map(|lib| Self(Box::new(lib))).map_err(|error| error.to_string())
+    }
+
+    pub fn init(&self) -> Result<()> {
+        call!(self.0, nvmlInit_v2())
+    }
+
+    pub fn driver_version(&self) -> Result<String> {
+        text!(self.0, nvmlSystemGetDriverVersion())
+    }
+
+    pub fn device_count(&self) -> Result<u32> {
+        get!(self.0, nvmlDeviceGetCount_v2())
+    }
+
+    pub fn device(&self, index: u32) -> Result<Device<'_>> {
+        get!(self.0, nvmlDeviceGetHandleByIndex_v2(index)).map(|handle| Device(&self.0, handle))
+    }
+
+    pub fn device_by_uuid(&self, uuid: &str) -> Result<Device<'_>> {
+        let uuid = CString::new(uuid).unwrap_or_default();
+        get!(self.0, nvmlDeviceGetHandleByUUID(uuid.as_ptr())).map(|handle| Device(&self.0, handle))
+    }
+}
+
+impl Drop for Library {
+    fn drop(&mut self) {
+        // Nothing can be done about a failure: the process is about to end.
+        let _: Result<()> = call!(self.0, nvmlShutdown());
+    }
+}
+
+impl<'a> Device<'a> {
+    pub fn index(self) -> Result<u32> {
+        get!(self.0, nvmlDeviceGetIndex(self.1))
+    }
+
+    pub fn uuid(self) -> Result<String> {
+        text!(self.0, nvmlDeviceGetUUID(self.1))
+    }
+
+    pub fn name(self) -> Result<String> {
+        text!(self.0, nvmlDeviceGetName(self.1))
+    }
+
+    pub fn vbios(self) -> Result<String> {
+        text!(self.0, nvmlDeviceGetVbiosVersion(self.1))
+    }
+
+    pub fn minor(self) -> Result<u32> {
+        get!(self.0, nvmlDeviceGetMinorNumber(self.1))
+    }
+
+    pub fn pci(self) -> Result<sys::nvmlPciInfo_t> {
+        get!(self.0, nvmlDeviceGetPciInfo_v3(self.1))
+    }
+
+    pub fn memory(self) -> Result<sys::nvmlMemory_t> {
+        get!(self.0, nvmlDeviceGetMemoryInfo(self.1))
+    }
+
+    pub fn compute_capability(self) -> Result<(u32, u32)> {
+        let (mut major, mut minor) = (0, 0);
+        call!(self.0, nvmlDeviceGetCudaComputeCapability(self.1, &raw mut major, &raw mut minor))?;
+        Ok((major.unsigned_abs(), minor.unsigned_abs()))
+    }
+
+    /// The current mode and the pending one.
+    pub fn mig_mode(self) -> Result<(u32, u32)> {
+        let (mut current, mut pending) = (0, 0);
+        call!(self.0, nvmlDeviceGetMigMode(self.1, &raw mut current, &raw mut pending))?;
+        Ok((current, pending))
+    }
+
+    /// Returns the activation status, which can be an error although the call succeeds.
+    pub fn set_mig_mode(self, mode: u32) -> Result<u32> {
+        get!(self.0, nvmlDeviceSetMigMode(self.1, mode))
+    }
+
+    pub fn profile(self, index: u32) -> Result<sys::nvmlGpuInstanceProfileInfo_t> {
+        get!(self.0, nvmlDeviceGetGpuInstanceProfileInfo(self.1, index))
+    }
+
+    pub fn profile_name(self, index: u32) -> Result<String> {
+        const VERSION: u32 = 152 | (2 << 24);
+        const _: () = assert!(size_of::<sys::nvmlGpuInstanceProfileInfo_v2_t>() == 152);
+        let mut info = sys::nvmlGpuInstanceProfileInfo_v2_t { version: VERSION, ..blank() };
+        call!(self.0, nvmlDeviceGetGpuInstanceProfileInfoV(self.1, index, &raw mut info))?;
+        Ok(text(&info.name))
+    }
+
+    pub fn placements(self, profile_id: u32) -> Result<Vec<sys::nvmlGpuInstancePlacement_t>> {
+        let count: u32 =
+            get!(self.0, nvmlDeviceGetGpuInstancePossiblePlacements_v2(self.1, profile_id, null_mut()))?;
+        list!(self.0, nvmlDeviceGetGpuInstancePossiblePlacements_v2(self.1, profile_id), count)
+    }
+
+    pub fn instances(self, profile_id: u32, most: u32) -> Result<Vec<GpuInstance<'a>>> {
+        let handles = list!(self.0, nvmlDeviceGetGpuInstances(self.1, profile_id), most)?;
+        Ok(handles.into_iter().map(|handle| GpuInstance(self.0, handle)).collect())
+    }
+
+    pub fn instance(self, id: u32) -> Result<GpuInstance<'a>> {
+        get!(self.0, nvmlDeviceGetGpuInstanceById(self.1, id)).map(|handle| GpuInstance(self.0, handle))
+    }
+
+    pub fn create_instance(self, profile_id: u32, start: u32, size: u32) -> Result<GpuInstance<'a>> {
+        let placement = sys::nvmlGpuInstancePlacement_t { start, size };
+        get!(self.0, nvmlDeviceCreateGpuInstanceWithPlacement(self.1, profile_id, &raw const placement))
+            .map(|handle| GpuInstance(self.0, handle))
+    }
+
+    pub fn mig_device_slots(self) -> Result<u32> {
+        get!(self.0, nvmlDeviceGetMaxMigDeviceCount(self.1))
+    }
+
+    pub fn mig_device(self, slot: u32) -> Result<Self> {
+        get!(self.0, nvmlDeviceGetMigDeviceHandleByIndex(self.1, slot)).map(|handle| Self(self.0, handle))
+    }
+
+    /// Of a MIG device: its GPU instance's ID and its compute instance's.
+    pub fn instance_ids(self) -> Result<(u32, u32)> {
+        Ok((
+            get!(self.0, nvmlDeviceGetGpuInstanceId(self.1))?,
+            get!(self.0, nvmlDeviceGetComputeInstanceId(self.1))?,
+        ))
+    }
+
+    pub fn compute_processes(self) -> Result<Vec<u32>> {
+        pids(|count, infos| {
+            match call!(self.0, nvmlDeviceGetComputeRunningProcesses_v3(self.1, count, infos)) {
+                Err(DriverError::TooOld(_)) => {
+                    call!(self.0, nvmlDeviceGetComputeRunningProcesses_v2(self.1, count, infos))
+                }
+                result => result,
+            }
+        })
+    }
+
+    pub fn graphics_processes(self) -> Result<Vec<u32>> {
+        pids(|count, infos| {
+            match call!(self.0, nvmlDeviceGetGraphicsRunningProcesses_v3(self.1, count, infos)) {
+                Err(DriverError::TooOld(_)) => {
+                    call!(self.0, nvmlDeviceGetGraphicsRunningProcesses_v2(self.1, count, infos))
+                }
+                result => result,
+            }
+        })
+    }
+}
+
+/// Processes come and go between learning their number and reading them, so this asks with room to spare.
+fn pids(ask: impl Fn(*mut u32, *mut sys::nvmlProcessInfo_t) -> Result<()>) -> Result<Vec<u32>> {
+    let mut room: u32 = 32;
+    loop {
+        let (mut count, mut infos) = (room, vec![blank::<sys::nvmlProcessInfo_t>(); 2 * room as usize]);
+        match ask(&raw mut count, infos.as_mut_ptr()) {
+            Err(error) if error.code() == Some(Code::INSUFFICIENT_SIZE) && room < 1 << 16 => room *= 8,
+            result => {
+                return result.map(|()| infos.iter().take(count as usize).map(|info| info.pid).collect());
+            }
+        }
+    }
+}
+
+impl<'a> GpuInstance<'a> {
+    pub fn info(self) -> Result<sys::nvmlGpuInstanceInfo_t> {
+        get!(self.0, nvmlGpuInstanceGetInfo(self.1))
+    }
+
+    pub fn destroy(self) -> Result<()> {
+        call!(self.0, nvmlGpuInstanceDestroy(self.1))
+    }
+
+    pub fn compute_profile(self, index: u32) -> Result<sys::nvmlComputeInstanceProfileInfo_t> {
+        let engines = sys::NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED;
+        get!(self.0, nvmlGpuInstanceGetComputeInstanceProfileInfo(self.1, index, engines))
+    }
+
+    pub fn compute_placements(self, profile_id: u32) -> Result<Vec<sys::nvmlComputeInstancePlacement_t>> {
+        let count: u32 = get!(
+            self.0,
+            nvmlGpuInstanceGetComputeInstancePossiblePlacements(self.1, profile_id, null_mut())
+        )?;
+        list!(self.0, nvmlGpuInstanceGetComputeInstancePossiblePlacements(self.1, profile_id), count)
+    }
+
+    pub fn compute_instances(self, profile_id: u32, most: u32) -> Result<Vec<ComputeInstance<'a>>> {
+        let handles = list!(self.0, nvmlGpuInstanceGetComputeInstances(self.1, profile_id), most)?;
+        Ok(handles.into_iter().map(|handle| ComputeInstance(self.0, handle)).collect())
+    }
+
+    pub fn compute_instance(self, id: u32) -> Result<ComputeInstance<'a>> {
+        get!(self.0, nvmlGpuInstanceGetComputeInstanceById(self.1, id))
+            .map(|handle| ComputeInstance(self.0, handle))
+    }
+
+    pub fn create_compute(
+        self,
+        profile_id: u32,
+        placement: Option<sys::nvmlComputeInstancePlacement_t>,
+    ) -> Result<()> {
+        let _: sys::nvmlComputeInstance_t = match placement {
+            Some(at) => get!(
+                self.0,
+                nvmlGpuInstanceCreateComputeInstanceWithPlacement(self.1, profile_id, &raw const at)
+            ),
+            None => get!(self.0, nvmlGpuInstanceCreateComputeInstance(self.1, profile_id)),
+        }?;
+        Ok(())
+    }
+}
+
+impl ComputeInstance<'_> {
+    pub fn info(&self) -> Result<sys::nvmlComputeInstanceInfo_t> {
+        get!(self.0, nvmlComputeInstanceGetInfo_v2(self.1))
+    }
+
+    pub fn destroy(self) -> Result<()> {
+        call!(self.0, nvmlComputeInstanceDestroy(self.1))
+    }
+}

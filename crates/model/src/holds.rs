@@ -1,0 +1,90 @@
+//! Who is using which device.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use crate::{DeviceId, Gpu, ResourceName};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PodName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for PodName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Holder {
+    Pod(PodName),
+    /// A pod in the kubelet's records that the API server does not know.
+    PodUid(String),
+    /// The kubelet has been given the device and has not yet said for which pod.
+    StartingPod,
+    Process {
+        pid: u32,
+        name: Option<String>,
+    },
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pod(pod) => write!(f, "pod {pod}"),
+            Self::PodUid(uid) => write!(f, "the pod with UID {uid}"),
+            Self::StartingPod => f.write_str("a pod that is starting"),
+            Self::Process { pid, name: Some(name) } => write!(f, "process {pid} ({name})"),
+            Self::Process { pid, name: None } => write!(f, "process {pid}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Holds {
+    holders: BTreeMap<DeviceId, BTreeSet<Holder>>,
+    /// The names under which the kubelet counts devices as taken. A host process holds without a claim.
+    claims: BTreeSet<(ResourceName, DeviceId)>,
+}
+
+impl Holds {
+    /// The holds that the driver knows of.
+    pub fn of_processes<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> Self {
+        let mut holds = Self::default();
+        for process in gpus.into_iter().flat_map(|gpu| &gpu.processes) {
+            holds.add(
+                process.device.clone(),
+                Holder::Process { pid: process.pid, name: process.name.clone() },
+            );
+        }
+        holds
+    }
+
+    pub fn add(&mut self, device: DeviceId, holder: Holder) {
+        self.holders.entry(device).or_default().insert(holder);
+    }
+
+    /// Records that the kubelet has handed out a device.
+    pub fn claim(&mut self, resource: ResourceName, device: DeviceId, holder: Holder) {
+        self.add(device.physical(), holder);
+        self.claims.insert((resource, device));
+    }
+
+    pub fn is_held(&self, device: &DeviceId) -> bool {
+        self.holders.contains_key(device)
+    }
+
+    pub fn is_claimed(&self, resource: &ResourceName, device: &DeviceId) -> bool {
+        self.claims.contains(&(resource.clone(), device.clone()))
+    }
+
+    pub fn claims(&self) -> impl Iterator<Item = &(ResourceName, DeviceId)> {
+        self.claims.iter()
+    }
+
+    pub fn holders(&self, device: &DeviceId) -> impl Iterator<Item = &Holder> + use<'_> {
+        self.holders.get(device).into_iter().flatten()
+    }
+}

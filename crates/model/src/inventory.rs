@@ -1,0 +1,170 @@
+//! What the machine says about its GPUs.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    ComputeId, ComputeProfileIndex, ComputeSlot, DeviceId, GpuIndex, GpuUuid, InstanceId, Minor, PciAddress,
+    PciId, Placement, Profile, ProfileName, Slot,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inventory {
+    pub driver_version: String,
+    pub gpus: Vec<Gpu>,
+    /// GPUs that the driver counts but could not describe. They keep their place in the numbering.
+    pub unreadable: Vec<UnreadableGpu>,
+}
+
+impl Inventory {
+    pub fn gpu(&self, uuid: &GpuUuid) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.uuid == *uuid)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UnreadableGpu {
+    pub index: GpuIndex,
+    pub cause: String,
+    /// It has fallen off the bus, as opposed to a query that failed this once.
+    pub lost: bool,
+}
+
+impl fmt::Display for UnreadableGpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GPU {} cannot be read: {}", self.index, self.cause)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub index: GpuIndex,
+    pub uuid: GpuUuid,
+    pub product: String,
+    pub pci_address: PciAddress,
+    pub pci_id: PciId,
+    pub pci_subsystem: PciId,
+    pub minor: Minor,
+    pub numa_node: Option<u32>,
+    /// `None` where memory is shared with the CPU.
+    pub memory_mib: Option<u64>,
+    pub compute_capability: (u32, u32),
+    pub vbios: Option<String>,
+    /// `None` when the driver reports no MIG support.
+    pub mig: Option<Mig>,
+    pub processes: Vec<Process>,
+}
+
+impl Gpu {
+    /// The mode in effect. It is off on a GPU that has no MIG.
+    pub fn mode(&self) -> MigMode {
+        self.mig.as_ref().map_or(MigMode::Off, |mig| mig.current)
+    }
+
+    pub fn profiles(&self) -> &[Profile] {
+        self.mig.as_ref().map_or(&[], |mig| &mig.profiles)
+    }
+
+    pub fn instances(&self) -> &[Instance] {
+        self.mig.as_ref().map_or(&[], |mig| &mig.instances)
+    }
+
+    /// Older drivers list no profiles while MIG is off.
+    pub fn hides_profiles(&self) -> bool {
+        self.mig.as_ref().is_some_and(|mig| mig.current == MigMode::Off && mig.profiles.is_empty())
+    }
+
+    pub fn mig_devices(&self) -> Vec<MigDevice> {
+        let devices = self.instances().iter().flat_map(|gi| gi.compute.iter().map(|ci| gi.device(ci)));
+        devices.collect()
+    }
+
+    /// The instances as a description from which they can be made again.
+    pub fn slots(&self) -> Vec<Slot> {
+        self.instances().iter().map(Instance::slot).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MigMode {
+    Off,
+    On,
+}
+
+impl fmt::Display for MigMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::On { "on" } else { "off" })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mig {
+    pub current: MigMode,
+    /// The mode that the next reset brings.
+    pub pending: MigMode,
+    pub profiles: Vec<Profile>,
+    /// In order of placement.
+    pub instances: Vec<Instance>,
+}
+
+/// A GPU instance: memory and compute slices. Pods use the compute instances inside it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Instance {
+    pub id: InstanceId,
+    pub profile: ProfileName,
+    pub placement: Placement,
+    /// In order of ID.
+    pub compute: Vec<ComputeInstance>,
+}
+
+impl Instance {
+    pub fn device(&self, compute: &ComputeInstance) -> MigDevice {
+        MigDevice {
+            profile: self.profile.with_compute(compute.slices),
+            uuid: Some(compute.uuid.clone()),
+            placement: self.placement,
+        }
+    }
+
+    pub fn slot(&self) -> Slot {
+        let compute = self.compute.iter().map(ComputeInstance::slot).collect();
+        Slot { profile: self.profile.clone(), placement: self.placement, compute }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ComputeInstance {
+    pub id: ComputeId,
+    pub profile: ComputeProfileIndex,
+    /// Its first compute slice within the GPU instance.
+    pub start: u32,
+    pub slices: u32,
+    pub uuid: DeviceId,
+}
+
+impl ComputeInstance {
+    pub fn slot(&self) -> ComputeSlot {
+        ComputeSlot { start: self.start, slices: self.slices, profile: Some(self.profile) }
+    }
+}
+
+/// A compute instance as users see it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct MigDevice {
+    pub profile: ProfileName,
+    /// `None` until it is created.
+    pub uuid: Option<DeviceId>,
+    /// Of the GPU instance around it.
+    #[serde(flatten)]
+    pub placement: Placement,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: Option<String>,
+    /// The MIG device that it runs on, or the whole GPU.
+    pub device: DeviceId,
+}

@@ -1,0 +1,25 @@
+//! The vocabulary of gpuwright. Nothing here does I/O or reads a clock.
+//!
+//! An [`Intent`] says what is wanted, an [`Inventory`] what the machine has, and [`Holds`] who is using it.
+//! From those the planner derives a [`Plan`] for the hardware and an [`Offer`] for the kubelet.
+
+mod holds;
+mod ids;
+mod intent;
+mod inventory;
+mod offer;
+mod plan;
+mod profile;
+
+pub use holds::*;
+pub use ids::*;
+pub use intent::*;
+pub use inventory::*;
+pub use offer::*;
+pub use plan::*;
+pub use profile::*;
+
+/// Joins items into the comma-separated list that messages use.
+pub fn join<T: std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,91 @@
+//! Every decision about GPUs, as pure functions. Start at [`plan`].
+
+mod diagnosis;
+mod fit;
+mod geometry;
+mod offer;
+mod preferred;
+mod search;
+mod steps;
+
+use gpuwright_model::{
+    Blocker, Change, Gpu, GpuPlan, Holds, Intent, Inventory, Layout, MigMode, MigWish, Plan, Preset, Refusal,
+    Role, Slot, Verdict,
+};
+
+pub use geometry::pack_compute;
+pub use offer::{offer, resources_after};
+pub use preferred::preferred;
+
+/// The smallest change that gives each GPU its role. Planning again after carrying it out yields nothing.
+pub fn plan(inventory: &Inventory, intent: &Intent, holds: &Holds) -> Plan {
+    let gpus = inventory.gpus.iter().map(|gpu| {
+        let verdict = plan_gpu(gpu, intent.role(&gpu.uuid), intent.familiar(&gpu.uuid), holds);
+        GpuPlan { index: gpu.index, uuid: gpu.uuid.clone(), verdict }
+    });
+    Plan { gpus: gpus.collect() }
+}
+
+/// [`plan`] for one GPU. `familiar` breaks ties between equally small changes.
+pub fn plan_gpu(gpu: &Gpu, role: &Role, familiar: &[Slot], holds: &Holds) -> Verdict {
+    let change = match role {
+        Role::AsIs => return Verdict::Unchanged,
+        Role::Whole => steps::towards(gpu, MigMode::Off, &[]),
+        Role::Mig(_) if gpu.mig.is_none() => return Verdict::Refused(diagnosis::no_mig(gpu)),
+        Role::Mig(wish) if gpu.hides_profiles() => {
+            Change { provisional: *wish != MigWish::Any, ..steps::towards(gpu, MigMode::On, &[]) }
+        }
+        Role::Mig(wish) => match arrange(gpu, wish, familiar, holds) {
+            Ok(slots) => steps::towards(gpu, MigMode::On, &slots),
+            Err(refusal) => return Verdict::Refused(refusal),
+        },
+    };
+    if change.steps.is_empty() {
+        return Verdict::Unchanged;
+    }
+    let blockers = blockers(gpu, &change, holds);
+    if blockers.is_empty() { Verdict::Ready(change) } else { Verdict::Blocked(change, blockers) }
+}
+
+/// Chooses a place for every wanted device.
+fn arrange(gpu: &Gpu, wish: &MigWish, familiar: &[Slot], holds: &Holds) -> Result<Vec<Slot>, Refusal> {
+    let profiles = gpu.profiles();
+    let layout = match wish {
+        MigWish::Any => return Ok(gpu.slots()),
+        MigWish::Exact(slots) => return fit::check_exact(profiles, slots).map(|()| slots.clone()),
+        MigWish::Layout(layout) => layout.clone(),
+        MigWish::Preset(preset) => preset.layout(profiles).ok_or_else(|| match preset {
+            Preset::Fill(name) => fit::no_such_profile(profiles, name),
+            Preset::Balanced => Refusal::NoBalancedLayout { available: fit::names(profiles) },
+        })?,
+    };
+    // What the driver has built fits, whatever our rules say. Only empty GPU instances are left to remove.
+    if gpu.mig_devices().into_iter().map(|device| device.profile).collect::<Layout>() == layout {
+        return Ok(gpu.slots().into_iter().filter(|slot| !slot.compute.is_empty()).collect());
+    }
+    fit::check_totals(profiles, &layout)?;
+    search::best(gpu, &layout, familiar, holds).ok_or_else(|| fit::no_placement(profiles, &layout))
+}
+
+/// Whether a change is felt by someone who was given the GPU as a whole.
+fn disturbs_whole_gpu(gpu: &Gpu, change: &Change) -> bool {
+    change.mode != gpu.mode() || !change.destroy.is_empty()
+}
+
+/// Who stands in the way of a change.
+pub fn blockers(gpu: &Gpu, change: &Change, holds: &Holds) -> Vec<Blocker> {
+    let whole = disturbs_whole_gpu(gpu, change).then(|| (gpu.uuid.device(), None));
+    let parts =
+        change.destroy.iter().filter_map(|part| Some((part.uuid.clone()?, Some(part.profile.clone()))));
+    let mut blockers = Vec::new();
+    for (device, profile) in whole.into_iter().chain(parts) {
+        for holder in holds.holders(&device) {
+            blockers.push(Blocker {
+                device: device.clone(),
+                profile: profile.clone(),
+                holder: holder.clone(),
+            });
+        }
+    }
+    blockers
+}

@@ -1,0 +1,149 @@
+//! Which resources a node's devices go by, now and once the plan is carried out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use gpuwright_model::{
+    Change, DeviceId, Gpu, Holds, Inventory, MigMode, MigStrategy, Offer, OfferedDevice, Plan, ProfileName,
+    ResourceName, StrategyMismatch, Verdict, join,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Whole,
+    Mig(ProfileName),
+    /// MIG is on and there is nothing to offer.
+    Empty,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Whole => f.write_str("a GPU with MIG off"),
+            Self::Mig(profile) => profile.fmt(f),
+            Self::Empty => f.write_str("a GPU with MIG on and no instances"),
+        }
+    }
+}
+
+/// What a GPU will consist of. Nothing is known of one whose driver still hides its profiles.
+fn kinds_after(gpu: &Gpu, verdict: &Verdict, strategy: MigStrategy) -> Vec<Kind> {
+    let (mode, devices) = match verdict.change() {
+        _ if strategy == MigStrategy::None => return vec![Kind::Whole],
+        Some(change) if change.provisional => return Vec::new(),
+        Some(change) => (change.mode, [change.keep.as_slice(), &change.create].concat()),
+        None => (gpu.mode(), gpu.mig_devices()),
+    };
+    match mode {
+        MigMode::Off => vec![Kind::Whole],
+        MigMode::On if devices.is_empty() => vec![Kind::Empty],
+        MigMode::On => devices.into_iter().map(|device| Kind::Mig(device.profile)).collect(),
+    }
+}
+
+/// A strategy, applied to what the node is about to become. Judging by the present instead would take a
+/// `single` node's devices away whenever one GPU has changed and another has not.
+struct Naming {
+    strategy: MigStrategy,
+    /// Under `single`, the kinds that compete for its one name.
+    kinds: BTreeSet<Kind>,
+}
+
+impl Naming {
+    fn new(inventory: &Inventory, plan: &Plan, strategy: MigStrategy) -> Self {
+        let kinds = |with_refused: bool| -> BTreeSet<Kind> {
+            let gpus = inventory.gpus.iter().map(|gpu| (gpu, plan.verdict(&gpu.uuid)));
+            gpus.filter(|(_, verdict)| with_refused || !matches!(verdict, Verdict::Refused(_)))
+                .flat_map(|(gpu, verdict)| kinds_after(gpu, verdict, strategy))
+                .collect()
+        };
+        // A GPU that cannot comply must not spoil the others.
+        let compliant = kinds(false);
+        Self { strategy, kinds: if compliant.is_empty() { kinds(true) } else { compliant } }
+    }
+
+    fn mismatch(&self) -> Option<StrategyMismatch> {
+        let mixed = self.strategy == MigStrategy::Single && self.kinds.len() > 1;
+        mixed.then(|| StrategyMismatch { kinds: join(&self.kinds) })
+    }
+
+    fn allows(&self, kind: &Kind) -> bool {
+        self.strategy != MigStrategy::Single || (self.kinds.len() == 1 && self.kinds.contains(kind))
+    }
+
+    fn resource(&self, kind: &Kind) -> ResourceName {
+        match (self.strategy, kind) {
+            (MigStrategy::Mixed, Kind::Mig(profile)) => ResourceName::mig(profile),
+            _ => ResourceName::gpu(),
+        }
+    }
+}
+
+/// The devices that exist, by resource, with those marked that the plan takes away.
+pub fn offer(inventory: &Inventory, plan: &Plan, strategy: MigStrategy, holds: &Holds) -> Offer {
+    let naming = Naming::new(inventory, plan, strategy);
+    let mut offer = Offer { resources: BTreeMap::new(), mismatch: naming.mismatch() };
+    for gpu in &inventory.gpus {
+        let mut devices = devices_of(gpu, plan.verdict(&gpu.uuid).change(), &naming);
+        honour_earlier_names(gpu, holds, &mut devices);
+        for (resource, device) in devices {
+            offer.resources.entry(resource).or_default().push(device);
+        }
+    }
+    offer
+}
+
+fn device(gpu: &Gpu, id: DeviceId, start: u32, outgoing: bool) -> OfferedDevice {
+    OfferedDevice { id, gpu: gpu.index, start, numa_node: gpu.numa_node, outgoing }
+}
+
+fn devices_of(gpu: &Gpu, change: Option<&Change>, naming: &Naming) -> Vec<(ResourceName, OfferedDevice)> {
+    let named = |kind: Kind, id, start, destroyed: bool| {
+        (naming.resource(&kind), device(gpu, id, start, destroyed || !naming.allows(&kind)))
+    };
+    if naming.strategy == MigStrategy::None || gpu.mode() == MigMode::Off {
+        let disturbed = change.is_some_and(|change| crate::disturbs_whole_gpu(gpu, change));
+        return vec![named(Kind::Whole, gpu.uuid.device(), 0, disturbed)];
+    }
+    let parts = gpu.mig_devices().into_iter().filter_map(|part| {
+        let id = part.uuid?;
+        let destroyed = change.is_some_and(|change| change.destroys(&id));
+        Some(named(Kind::Mig(part.profile), id, part.placement.start, destroyed))
+    });
+    parts.collect()
+}
+
+/// A pod may hold hardware under a name from another strategy or another plugin. The kubelet cannot tell that
+/// two names mean the same silicon, so the old name stays, and the new ones wait, until that pod has gone.
+fn honour_earlier_names(gpu: &Gpu, holds: &Holds, devices: &mut Vec<(ResourceName, OfferedDevice)>) {
+    let (whole, parts) = (gpu.uuid.device(), gpu.mig_devices());
+    for (resource, id) in holds.claims() {
+        let held = id.physical();
+        let is_here = held == whole || parts.iter().any(|part| part.uuid.as_ref() == Some(&held));
+        if !is_here || devices.iter().any(|(name, device)| name == resource && device.id == *id) {
+            continue;
+        }
+        for (_, device) in devices.iter_mut() {
+            device.outgoing |= held == whole || device.id == whole || device.id == held;
+        }
+        if ResourceName::if_ours(resource.as_str()).is_some() {
+            devices.push((resource.clone(), device(gpu, id.clone(), 0, true)));
+        }
+    }
+}
+
+/// How many of each resource the node will offer once every holder has let go and the plan is carried out.
+pub fn resources_after(
+    inventory: &Inventory,
+    plan: &Plan,
+    strategy: MigStrategy,
+) -> BTreeMap<ResourceName, u32> {
+    let naming = Naming::new(inventory, plan, strategy);
+    let mut counts = BTreeMap::new();
+    for kind in inventory.gpus.iter().flat_map(|gpu| kinds_after(gpu, plan.verdict(&gpu.uuid), strategy)) {
+        if kind != Kind::Empty && naming.allows(&kind) {
+            *counts.entry(naming.resource(&kind)).or_default() += 1;
+        }
+    }
+    counts
+}

@@ -1,0 +1,128 @@
+//! Particular changes, and the words of each refusal.
+
+use gpuwright_model::{ComputeProfileIndex, Holds, MigMode, MigWish, Preset, Role, Step, Verdict, join};
+use gpuwright_planner::plan_gpu;
+use gpuwright_sim::catalogue;
+
+use crate::{FIRST, apply, execute, machine, mig, verdict};
+
+fn refusal(model: &str, layout: &str) -> String {
+    match verdict(&machine(model), FIRST, &mig(layout)) {
+        Verdict::Refused(refusal) => refusal.to_string(),
+        other => panic!("{layout} gave {other:?}"),
+    }
+}
+
+#[test]
+fn a_seventh_instance_takes_two_calls() {
+    let mut a100 = machine("a100-sxm4-40gb");
+    apply(&mut a100, FIRST, &mig("1g.5gb:6"));
+    let steps = apply(&mut a100, FIRST, &mig("1g.5gb:7")).steps;
+    assert!(matches!(steps[..], [Step::CreateInstance { .. }, Step::CreateCompute { .. }]), "{steps:?}");
+}
+
+#[test]
+fn refusals_say_what_is_lacking_and_what_there_is() {
+    let h100 = |layout| refusal("h100-sxm-80gb", layout);
+    assert_eq!(h100("1g.10gb:8"), "the layout needs 8 compute slices, this GPU has 7");
+    assert_eq!(h100("3g.40gb:2 1g.10gb"), "the layout needs 9 memory slices, this GPU has 8");
+    assert_eq!(h100("1g.10gb+me:2"), "the layout needs 2 × 1g.10gb+me, this GPU allows 1");
+    assert_eq!(h100("1g.10gb:4294967295"), "the layout needs 4294967295 compute slices, this GPU has 7");
+    assert_eq!(
+        h100("1g.5gb"),
+        "this GPU has no profile 1g.5gb; it has 1g.10gb, 1g.10gb+me, 1g.20gb, 2g.20gb, 3g.40gb, 4g.40gb, 7g.80gb"
+    );
+    assert_eq!(
+        h100("3c.4g.40gb"),
+        "a 4g.40gb instance has no 3c.4g.40gb; it divides into 1c.4g.40gb, 2c.4g.40gb, 4g.40gb"
+    );
+    assert_eq!(
+        refusal("rtx-pro-6000-server", "1g.24gb+me.all 1g.24gb"),
+        "the layout needs 5 video decoders, this GPU has 4"
+    );
+    assert!(refusal("t4", "1g.5gb").starts_with("Tesla T4 reports no MIG support"));
+}
+
+#[test]
+fn a_holder_in_the_way_is_named_and_one_that_fits_is_not() {
+    let mut a100 = machine("a100-sxm4-40gb");
+    apply(&mut a100, FIRST, &mig("1g.5gb:7"));
+    let devices = a100.gpus[0].devices();
+    a100.hold(&devices[0], "trainer").unwrap();
+    assert!(matches!(verdict(&a100, FIRST, &mig("1g.5gb 3g.20gb")), Verdict::Ready(_)));
+
+    let Verdict::Blocked(_, blockers) = verdict(&a100, FIRST, &mig("1g.5gb 4g.20gb")) else { panic!() };
+    assert_eq!(join(blockers), format!("process 5000000 (trainer) on 1g.5gb {}", devices[0]));
+}
+
+#[test]
+fn a_process_on_the_whole_gpu_keeps_mig_off() {
+    let mut h100 = machine("h100-sxm-80gb");
+    h100.hold(&h100.gpus[0].uuid.device(), "trainer").unwrap();
+    assert!(matches!(verdict(&h100, FIRST, &mig("1g.10gb")), Verdict::Blocked(..)));
+}
+
+#[test]
+fn compute_instances_fill_one_gpu_instance_before_the_next() {
+    let mut h100 = machine("h100-sxm-80gb");
+    apply(&mut h100, FIRST, &mig("1c.3g.40gb:4"));
+    assert_eq!(h100.gpus[0].instances.iter().map(|gi| gi.compute.len()).collect::<Vec<_>>(), [3, 1]);
+}
+
+#[test]
+fn a_gpu_instance_left_empty_by_a_crash_is_reused_or_removed() {
+    let mut a30 = machine("a30");
+    a30.set_mode(FIRST, MigMode::On).unwrap();
+    let profile = a30.gpus[0].model.mig_profiles[0].id;
+    for _ in 0..2 {
+        a30.gpus[0].create_instance(profile, None).unwrap();
+    }
+    let steps = apply(&mut a30, FIRST, &mig("1g.6gb")).steps;
+    assert!(matches!(steps[..], [Step::DestroyInstance { .. }, Step::CreateCompute { .. }]), "{steps:?}");
+}
+
+#[test]
+fn a_lone_instance_goes_where_it_strands_no_slice() {
+    let mut a100 = machine("a100-sxm4-40gb");
+    apply(&mut a100, FIRST, &mig("3g.20gb"));
+    assert_eq!(apply(&mut a100, FIRST, &mig("3g.20gb 4g.20gb")).destroy, []);
+}
+
+#[test]
+fn lost_instances_return_to_familiar_places_with_their_uuids() {
+    let mut a100 = machine("a100-sxm4-40gb");
+    apply(&mut a100, FIRST, &mig("1g.5gb:3 1c.3g.20gb"));
+    let role = mig("1g.5gb 1c.3g.20gb 2c.3g.20gb");
+    apply(&mut a100, FIRST, &role);
+    let before = a100.describe(FIRST).unwrap();
+    a100.reboot();
+    let verdict = plan_gpu(&a100.describe(FIRST).unwrap(), &role, &before.slots(), &Holds::default());
+    execute(&mut a100, FIRST, verdict.change().unwrap());
+    assert_eq!(a100.describe(FIRST).unwrap(), before);
+}
+
+#[test]
+fn a_pending_mode_that_is_no_longer_wanted_is_taken_back() {
+    let mut a100 = machine("a100-sxm4-40gb");
+    a100.gpus[0].pending_mode = MigMode::On;
+    assert_eq!(apply(&mut a100, FIRST, &Role::Whole).steps, [Step::SetMode(MigMode::Off)]);
+}
+
+#[test]
+fn every_profile_of_every_model_fills_its_gpu() {
+    for model in catalogue() {
+        for profile in &model.mig_profiles {
+            let mut machine = machine(&model.key);
+            let change =
+                apply(&mut machine, FIRST, &Role::Mig(MigWish::Preset(Preset::Fill(profile.name.clone()))));
+            assert_eq!(change.create.len(), profile.max_instances as usize, "{} {}", model.key, profile.name);
+        }
+    }
+}
+
+#[test]
+fn a_double_memory_slice_gets_all_of_its_multiprocessors() {
+    let mut gb200 = machine("gb200");
+    apply(&mut gb200, FIRST, &mig("1g.47gb"));
+    assert_eq!(gb200.gpus[0].instances[0].compute[0].profile, ComputeProfileIndex(7));
+}

@@ -1,0 +1,112 @@
+//! The simulator behind the trait that the real driver is behind.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use gpuwright_machine::{Call, Code, DriverError, Gpus, Lock, LockFile, Reply, within};
+use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Inventory, UnreadableGpu};
+
+use crate::{Effect, Machine, Operation, Simulator};
+
+pub struct SimGpus {
+    simulator: Simulator,
+    deadline: Duration,
+    lock: Option<LockFile>,
+}
+
+impl SimGpus {
+    pub fn new(simulator: Simulator, deadline: Duration) -> Self {
+        let lock = simulator.folder().map(|folder| LockFile::new(folder.join("mig.lock")));
+        Self { simulator, deadline, lock }
+    }
+
+    fn with<T>(
+        &self,
+        doing: &str,
+        act: impl FnOnce(&mut Machine) -> Result<T, Code>,
+    ) -> Result<T, DriverError> {
+        let loaded = |machine: &mut Machine| {
+            if machine.driver_loaded { act(machine) } else { Err(Code::DRIVER_NOT_LOADED) }
+        };
+        match self.simulator.with(loaded).map_err(|error| DriverError::Host(error.to_string()))? {
+            Err(code @ Code::DRIVER_NOT_LOADED) => {
+                Err(DriverError::NoDriver(DriverError::refused(doing, code).to_string()))
+            }
+            result => result.map_err(|code| DriverError::refused(doing, code)),
+        }
+    }
+
+    /// Plays out the fault, if any, that strikes a call.
+    async fn begin(&self, doing: &str, operation: Operation, gpu: GpuIndex) -> Result<(), DriverError> {
+        let suffer = async {
+            match self.with(doing, |machine| Ok(machine.begin(operation, gpu)))? {
+                None => {}
+                Some(Effect::Fail(code)) => return Err(DriverError::refused(doing, code)),
+                Some(Effect::Delay(delay)) => tokio::time::sleep(delay).await,
+                Some(Effect::Hang) => std::future::pending().await,
+            }
+            Ok(())
+        };
+        within(self.deadline, doing, suffer).await
+    }
+
+    async fn read(&self, index: GpuIndex) -> Result<Gpu, DriverError> {
+        self.begin(READING, Operation::Read, index).await?;
+        self.with(READING, |machine| machine.describe(index))
+    }
+}
+
+const READING: &str = "reading the GPU";
+
+#[async_trait]
+impl Gpus for SimGpus {
+    async fn inventory(&self) -> Result<Inventory, DriverError> {
+        let (driver_version, indices) =
+            self.with("listing the GPUs", |machine| Ok((machine.driver_version.clone(), machine.indices())))?;
+        let mut inventory = Inventory { driver_version, ..Inventory::default() };
+        for index in indices {
+            match self.read(index).await {
+                Ok(gpu) => inventory.gpus.push(gpu),
+                Err(error @ DriverError::Refused { code, .. }) => {
+                    let lost = code == Code::GPU_IS_LOST;
+                    inventory.unreadable.push(UnreadableGpu { index, cause: error.to_string(), lost });
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(inventory)
+    }
+
+    async fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError> {
+        self.read(self.with(READING, |machine| machine.index_of(uuid))?).await
+    }
+
+    async fn perform(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
+        let doing = call.to_string();
+        let index = self.with(&doing, |machine| machine.index_of(gpu))?;
+        let operation = match call {
+            Call::SetMode(_) => Operation::SetMode,
+            Call::CreateInstance { .. } => Operation::CreateInstance,
+            Call::CreateCompute { .. } => Operation::CreateCompute,
+            Call::DestroyCompute { .. } => Operation::DestroyCompute,
+            Call::DestroyInstance { .. } => Operation::DestroyInstance,
+            Call::MakeDeviceNodes => Operation::Read,
+            Call::Reset => Operation::Reset,
+        };
+        self.begin(&doing, operation, index).await?;
+        self.with(&doing, |machine| machine.perform(index, call))
+    }
+
+    async fn clients(&self, gpu: &Gpu) -> Vec<String> {
+        let names = |machine: &mut Machine| {
+            let clients =
+                machine.gpu(machine.index_of(&gpu.uuid)?)?.clients.iter().map(|client| client.name.clone());
+            Ok(clients.chain(machine.attached.iter().map(|pid| format!("process {pid}"))).collect())
+        };
+        self.with(READING, names).unwrap_or_default()
+    }
+
+    fn try_lock(&self) -> Result<Option<Lock>, DriverError> {
+        self.lock.as_ref().map_or(Ok(Some(Lock::default())), LockFile::try_lock)
+    }
+}

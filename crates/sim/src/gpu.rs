@@ -1,0 +1,272 @@
+//! One simulated GPU, and the driver's rules for MIG on it. Methods mirror NVML's calls and return its codes.
+
+use std::sync::Arc;
+
+use gpuwright_machine::Code;
+use gpuwright_model::{
+    ComputeId, ComputeInstance, ComputeProfileIndex, DeviceId, Engines, GpuUuid, Instance, InstanceId,
+    MigMode, Minor, PciAddress, PciId, Placement, Process, Profile, ProfileId, ProfileIndex,
+};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::Model;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SimGpu {
+    pub model: Arc<Model>,
+    pub uuid: GpuUuid,
+    pub pci_address: PciAddress,
+    pub pci_id: PciId,
+    pub pci_subsystem: PciId,
+    pub minor: Minor,
+    pub numa_node: Option<u32>,
+    pub mode: MigMode,
+    pub pending_mode: MigMode,
+    pub instances: Vec<Instance>,
+    pub processes: Vec<Process>,
+    pub clients: Vec<Client>,
+    /// False for a GPU passed through to a VM, where only a reboot resets it.
+    pub resettable: bool,
+    pub graphics_display_mode: bool,
+    pub lost: bool,
+}
+
+/// Something that has the GPU open without running work on it, such as a monitor.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Client {
+    pub name: String,
+}
+
+/// A kind of compute instance within one GPU instance. As on real GPUs, its ID equals its index.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ComputeProfile {
+    pub index: ComputeProfileIndex,
+    pub slices: u32,
+    pub multiprocessors: u32,
+    pub starts: Vec<u32>,
+}
+
+fn overlap(a: (u32, u32), b: (u32, u32)) -> bool {
+    a.0 < b.0.saturating_add(b.1) && b.0 < a.0.saturating_add(a.1)
+}
+
+impl SimGpu {
+    /// Ampere changes mode by a reset and remembers it; later GPUs change at once and forget it.
+    fn is_ampere(&self) -> bool {
+        self.model.compute_capability.0 < 9
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.processes.is_empty() || !self.clients.is_empty()
+    }
+
+    /// Returns the activation status, which is `None` if the mode took effect.
+    /// `attached` says whether another process has the driver's library open.
+    pub(crate) fn set_mode(&mut self, mode: MigMode, attached: bool) -> Result<Option<Code>, Code> {
+        if mode != self.mode
+            && (!self.instances.is_empty() || (!self.is_ampere() && !self.processes.is_empty()))
+        {
+            return Err(Code::IN_USE);
+        }
+        self.pending_mode = mode;
+        if mode != self.mode && self.is_ampere() {
+            if !self.resettable {
+                return Ok(Some(Code::RESET_REQUIRED));
+            }
+            if self.is_busy() || attached {
+                return Ok(Some(Code::IN_USE));
+            }
+        }
+        self.mode = mode;
+        Ok(None)
+    }
+
+    pub(crate) fn reset(&mut self, attached: bool) -> Result<(), Code> {
+        if !self.resettable {
+            return Err(Code::NOT_SUPPORTED);
+        }
+        if self.is_busy() || attached {
+            return Err(Code::IN_USE);
+        }
+        self.instances.clear();
+        self.mode = self.pending_mode;
+        Ok(())
+    }
+
+    /// What a reboot or a driver reload does.
+    pub(crate) fn restart(&mut self) {
+        if !self.is_ampere() {
+            self.pending_mode = MigMode::Off;
+        }
+        self.mode = self.pending_mode;
+        self.instances.clear();
+        self.processes.clear();
+        self.clients.clear();
+        self.lost = false;
+    }
+
+    pub fn profile(&self, id: ProfileId) -> Result<&Profile, Code> {
+        self.model.mig_profiles.iter().find(|profile| profile.id == id).ok_or(Code::INVALID_ARGUMENT)
+    }
+
+    pub fn profile_of(&self, instance: &Instance) -> Result<&Profile, Code> {
+        self.model.mig_profiles.iter().find(|profile| profile.name == instance.profile).ok_or(Code::UNKNOWN)
+    }
+
+    pub fn require_mig_on(&self) -> Result<(), Code> {
+        if self.mode == MigMode::On { Ok(()) } else { Err(Code::NOT_SUPPORTED) }
+    }
+
+    pub fn instance(&self, id: InstanceId) -> Result<&Instance, Code> {
+        self.require_mig_on()?;
+        self.instances.iter().find(|instance| instance.id == id).ok_or(Code::NOT_FOUND)
+    }
+
+    fn instance_mut(&mut self, id: InstanceId) -> Result<&mut Instance, Code> {
+        self.require_mig_on()?;
+        self.instances.iter_mut().find(|instance| instance.id == id).ok_or(Code::NOT_FOUND)
+    }
+
+    /// With no placement the driver takes the highest free one, which is why the order of creation matters.
+    pub fn create_instance(&mut self, profile: ProfileId, at: Option<Placement>) -> Result<InstanceId, Code> {
+        self.require_mig_on()?;
+        let profile = self.profile(profile)?;
+        if at.is_some_and(|at| !profile.placements.contains(&at)) {
+            return Err(Code::INVALID_ARGUMENT);
+        }
+        let is_free = |place: &&Placement| {
+            let taken = |other: &Instance| {
+                overlap((place.start, place.size), (other.placement.start, other.placement.size))
+            };
+            at.is_none_or(|at| at == **place) && !self.instances.iter().any(taken)
+        };
+        let placement = *profile.placements.iter().rfind(is_free).ok_or(Code::INSUFFICIENT_RESOURCES)?;
+        let siblings = self.instances.iter().filter(|other| other.profile == profile.name).count();
+        if siblings >= profile.max_instances as usize || !self.has_engines_for(profile) {
+            return Err(Code::INSUFFICIENT_RESOURCES);
+        }
+        // IDs number the nodes of a binary tree over the memory: the whole GPU is 0, its halves 1 and 2.
+        let units =
+            self.model.mig_profiles.iter().flat_map(|p| &p.placements).map(|at| at.end()).max().unwrap_or(0);
+        let size = placement.size.max(1);
+        let id = InstanceId((units / size).saturating_sub(1).saturating_add(placement.start / size));
+        self.instances.push(Instance { id, profile: profile.name.clone(), placement, compute: Vec::new() });
+        self.instances.sort_by_key(|instance| instance.placement);
+        Ok(id)
+    }
+
+    fn has_engines_for(&self, new: &Profile) -> bool {
+        let kinds: [fn(&Engines) -> u32; 4] = [|e| e.decoders, |e| e.encoders, |e| e.jpeg, |e| e.ofa];
+        let whole = self.model.mig_profiles.iter().max_by_key(|profile| profile.name.slices).unwrap_or(new);
+        kinds.iter().all(|count| {
+            let users =
+                self.instances.iter().filter_map(|instance| self.profile_of(instance).ok()).chain([new]);
+            users.map(|profile| u64::from(count(&profile.engines))).sum::<u64>()
+                <= count(&whole.engines).into()
+        })
+    }
+
+    pub fn destroy_instance(&mut self, id: InstanceId) -> Result<(), Code> {
+        if !self.instance(id)?.compute.is_empty() {
+            return Err(Code::IN_USE);
+        }
+        self.instances.retain(|instance| instance.id != id);
+        Ok(())
+    }
+
+    pub fn compute_profiles(&self, instance: InstanceId) -> Result<Vec<ComputeProfile>, Code> {
+        let profile = self.profile_of(self.instance(instance)?)?;
+        let table: &[(u32, u32, &[u32])] = match profile.name.slices {
+            1 => &[(0, 1, &[0])],
+            2 => &[(0, 1, &[0, 1]), (1, 2, &[0])],
+            3 => &[(0, 1, &[0, 1, 2]), (1, 2, &[0]), (2, 3, &[0])],
+            4 => &[(0, 1, &[0, 1, 2, 3]), (1, 2, &[0, 2]), (3, 4, &[0])],
+            7 => &[
+                (0, 1, &[0, 1, 2, 3, 4, 5, 6]),
+                (1, 2, &[0, 2, 4]),
+                (2, 3, &[0, 4]),
+                (3, 4, &[0]),
+                (4, 7, &[0]),
+            ],
+            _ => &[],
+        };
+        let smallest = self.model.mig_profiles.iter().find(|profile| profile.index == ProfileIndex(0));
+        let per_slice = smallest.unwrap_or(profile).multiprocessors;
+        let row = |index, slices, multiprocessors, starts: &[u32]| ComputeProfile {
+            index: ComputeProfileIndex(index),
+            slices,
+            multiprocessors,
+            starts: starts.to_vec(),
+        };
+        let sms = |slices| match slices {
+            1 => per_slice,
+            all if all == profile.name.slices => profile.multiprocessors,
+            some => per_slice.saturating_mul(some),
+        };
+        let mut profiles: Vec<_> =
+            table.iter().map(|&(index, slices, at)| row(index, slices, sms(slices), at)).collect();
+        // A one-slice instance with twice the memory has more SMs, which only this second profile reaches.
+        if profile.name.slices == 1 && profile.multiprocessors > per_slice {
+            profiles.push(row(7, 1, profile.multiprocessors, &[0]));
+        }
+        Ok(profiles)
+    }
+
+    pub fn create_compute(
+        &mut self,
+        instance: InstanceId,
+        profile: ComputeProfileIndex,
+        at: Option<u32>,
+    ) -> Result<ComputeId, Code> {
+        let profiles = self.compute_profiles(instance)?;
+        let ComputeProfile { slices, starts, .. } =
+            profiles.into_iter().find(|p| p.index == profile).ok_or(Code::NOT_SUPPORTED)?;
+        if at.is_some_and(|at| !starts.contains(&at)) {
+            return Err(Code::INVALID_ARGUMENT);
+        }
+        let gpu = self.uuid.clone();
+        let compute = &mut self.instance_mut(instance)?.compute;
+        let is_free =
+            |start: &u32| !compute.iter().any(|other| overlap((*start, slices), (other.start, other.slices)));
+        let start = starts.into_iter().filter(|start| at.is_none_or(|at| at == *start)).find(is_free);
+        let start = start.ok_or(Code::INSUFFICIENT_RESOURCES)?;
+        let id = (0..)
+            .map(ComputeId)
+            .find(|id| compute.iter().all(|other| other.id != *id))
+            .ok_or(Code::UNKNOWN)?;
+        let hash = Uuid::new_v5(&Uuid::nil(), format!("{gpu}/{instance}/{id}").as_bytes());
+        compute.push(ComputeInstance {
+            id,
+            profile,
+            start,
+            slices,
+            uuid: DeviceId::new(format!("MIG-{hash}")),
+        });
+        compute.sort_by_key(|other| other.id);
+        Ok(id)
+    }
+
+    pub fn compute(&self, instance: InstanceId, id: ComputeId) -> Result<&ComputeInstance, Code> {
+        self.instance(instance)?.compute.iter().find(|compute| compute.id == id).ok_or(Code::NOT_FOUND)
+    }
+
+    pub fn destroy_compute(&mut self, instance: InstanceId, id: ComputeId) -> Result<(), Code> {
+        let uuid = &self.compute(instance, id)?.uuid;
+        if self.processes.iter().any(|process| process.device == *uuid) {
+            return Err(Code::IN_USE);
+        }
+        self.instance_mut(instance)?.compute.retain(|compute| compute.id != id);
+        Ok(())
+    }
+
+    /// The devices that a process can run on: the MIG devices, or with MIG off the GPU itself.
+    pub fn devices(&self) -> Vec<DeviceId> {
+        match self.mode {
+            MigMode::Off => vec![self.uuid.device()],
+            MigMode::On => {
+                self.instances.iter().flat_map(|gi| &gi.compute).map(|ci| ci.uuid.clone()).collect()
+            }
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! A simulated machine with NVIDIA GPUs.
+//!
+//! [`Machine`] is the synchronous core: the hardware and the rules that the driver enforces. It shares no
+//! placement code with the planner, or tests of the planner against it would prove nothing. A [`Simulator`] keeps a
+//! machine in memory or in a folder, and [`SimGpus`] puts it behind the same trait as the real driver.
+
+mod backend;
+mod catalogue;
+mod fault;
+mod gpu;
+mod machine;
+mod simulator;
+
+pub use backend::SimGpus;
+pub use catalogue::{Model, SpecError, catalogue, parse_spec};
+pub use fault::{Effect, Fault, Operation};
+pub use gpu::{Client, ComputeProfile, SimGpu};
+pub use machine::{DEFAULT_DRIVER, Machine, UnknownDevice};
+pub use simulator::{SimError, Simulator};

@@ -1,0 +1,244 @@
+//! A whole simulated machine: its GPUs, its driver, and what happens to both.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gpuwright_machine::{Call, Code, Reply};
+use gpuwright_model::{
+    DeviceId, Gpu, GpuIndex, GpuUuid, Mig, MigMode, Minor, PciAddress, PciId, Process, Profile, join,
+};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Effect, Fault, Model, Operation, SimGpu};
+
+pub const DEFAULT_DRIVER: &str = "580.105.08";
+
+/// The newest driver branch known to list no profiles while MIG is off.
+const LAST_BRANCH_HIDING_PROFILES: u32 = 535;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    pub driver_version: String,
+    pub driver_loaded: bool,
+    /// Counts reboots.
+    pub boot: u32,
+    pub gpus: Vec<SimGpu>,
+    pub faults: Vec<Fault>,
+    /// How often each changing call was made, whether or not it succeeded.
+    pub calls: BTreeMap<Operation, u64>,
+    /// The real processes that have the simulated library open.
+    pub attached: Vec<u32>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("this machine has no device {wanted} to run on; it has {}", join(.available))]
+pub struct UnknownDevice {
+    wanted: DeviceId,
+    available: Vec<DeviceId>,
+}
+
+fn version(text: &str) -> Vec<u32> {
+    text.split('.').map(|part| part.parse().unwrap_or(0)).collect()
+}
+
+impl Machine {
+    /// `name` seeds the UUIDs, so that machines of different names differ.
+    pub fn new(name: &str, models: &[Arc<Model>]) -> Self {
+        let count = u32::try_from(models.len()).unwrap_or(u32::MAX);
+        let gpu = |(index, model): (u32, &Arc<Model>)| SimGpu {
+            model: model.clone(),
+            uuid: GpuUuid::new(format!(
+                "GPU-{}",
+                Uuid::new_v5(&Uuid::nil(), format!("{name}-{index}").as_bytes())
+            )),
+            pci_address: PciAddress::new(format!("{:04x}:{:02x}:00.0", index / 8, 0x1a + 0x1c * (index % 8))),
+            pci_id: model.pci_ids.first().copied().unwrap_or(PciId(0x10de)),
+            pci_subsystem: PciId(0x10de),
+            // On real boards minors often differ from indices, and equal ones would hide a mix-up.
+            minor: Minor((index + 1) % count),
+            numa_node: Some(2 * index / count.max(2)),
+            mode: MigMode::Off,
+            pending_mode: MigMode::Off,
+            instances: Vec::new(),
+            processes: Vec::new(),
+            clients: Vec::new(),
+            resettable: true,
+            graphics_display_mode: false,
+            lost: false,
+        };
+        Self {
+            driver_version: DEFAULT_DRIVER.to_owned(),
+            driver_loaded: true,
+            boot: 0,
+            gpus: (0..).zip(models).map(gpu).collect(),
+            faults: Vec::new(),
+            calls: BTreeMap::new(),
+            attached: Vec::new(),
+        }
+    }
+
+    pub fn indices(&self) -> impl Iterator<Item = GpuIndex> + use<> {
+        (0..).take(self.gpus.len()).map(GpuIndex)
+    }
+
+    pub fn index_of(&self, uuid: &GpuUuid) -> Result<GpuIndex, Code> {
+        self.indices()
+            .zip(&self.gpus)
+            .find(|(_, gpu)| gpu.uuid == *uuid)
+            .map(|(index, _)| index)
+            .ok_or(Code::NOT_FOUND)
+    }
+
+    /// A GPU as the driver can reach it.
+    pub fn gpu(&self, index: GpuIndex) -> Result<&SimGpu, Code> {
+        match self.gpus.get(index.0 as usize) {
+            _ if !self.driver_loaded => Err(Code::DRIVER_NOT_LOADED),
+            None => Err(Code::INVALID_ARGUMENT),
+            Some(gpu) if gpu.lost => Err(Code::GPU_IS_LOST),
+            Some(gpu) => Ok(gpu),
+        }
+    }
+
+    pub fn gpu_mut(&mut self, index: GpuIndex) -> Result<&mut SimGpu, Code> {
+        self.gpu(index)?;
+        Ok(&mut self.gpus[index.0 as usize])
+    }
+
+    /// Fails with `NOT_SUPPORTED` if the driver sees no MIG on the GPU.
+    pub fn mig_gpu(&self, index: GpuIndex) -> Result<&SimGpu, Code> {
+        let gpu = self.gpu(index)?;
+        let too_old =
+            gpu.model.min_driver.as_deref().is_some_and(|min| version(&self.driver_version) < version(min));
+        if gpu.model.mig_profiles.is_empty() || gpu.graphics_display_mode || too_old {
+            return Err(Code::NOT_SUPPORTED);
+        }
+        Ok(gpu)
+    }
+
+    pub fn listed_profiles(&self, index: GpuIndex) -> Result<&[Profile], Code> {
+        let gpu = self.mig_gpu(index)?;
+        let old_driver =
+            version(&self.driver_version).first().is_some_and(|major| *major <= LAST_BRANCH_HIDING_PROFILES);
+        Ok(if old_driver && gpu.mode == MigMode::Off { &[] } else { &gpu.model.mig_profiles })
+    }
+
+    /// What reading everything about a GPU gives.
+    pub fn describe(&self, index: GpuIndex) -> Result<Gpu, Code> {
+        let gpu = self.gpu(index)?;
+        let mig = self.listed_profiles(index).ok().map(|profiles| Mig {
+            current: gpu.mode,
+            pending: gpu.pending_mode,
+            profiles: profiles.to_vec(),
+            instances: gpu.instances.clone(),
+        });
+        Ok(Gpu {
+            index,
+            uuid: gpu.uuid.clone(),
+            product: gpu.model.product.clone(),
+            pci_address: gpu.pci_address.clone(),
+            pci_id: gpu.pci_id,
+            pci_subsystem: gpu.pci_subsystem,
+            minor: gpu.minor,
+            numa_node: gpu.numa_node,
+            memory_mib: gpu.model.memory_mib,
+            compute_capability: gpu.model.compute_capability,
+            vbios: gpu.model.vbios.clone(),
+            mig,
+            processes: gpu.processes.clone(),
+        })
+    }
+
+    /// Counts a call that is about to be made, and returns the fault that strikes it, if any.
+    pub fn begin(&mut self, operation: Operation, gpu: GpuIndex) -> Option<Effect> {
+        if operation != Operation::Read {
+            *self.calls.entry(operation).or_default() += 1;
+        }
+        let effect = self.faults.iter_mut().find_map(|fault| fault.strike(operation, gpu));
+        self.faults.retain(|fault| fault.times != Some(0));
+        effect
+    }
+
+    /// The caller's own handles do not block a mode change, though they do block a reset.
+    pub fn set_mode(&mut self, index: GpuIndex, mode: MigMode) -> Result<Option<Code>, Code> {
+        self.mig_gpu(index)?;
+        let others = self.attached.iter().any(|pid| *pid != std::process::id());
+        self.gpu_mut(index)?.set_mode(mode, others)
+    }
+
+    pub fn reset(&mut self, index: GpuIndex) -> Result<(), Code> {
+        let attached = !self.attached.is_empty();
+        self.gpu_mut(index)?.reset(attached)
+    }
+
+    pub fn perform(&mut self, index: GpuIndex, call: Call) -> Result<Reply, Code> {
+        let gpu = self.gpu_mut(index)?;
+        match call {
+            Call::SetMode(mode) => {
+                return Ok(self.set_mode(index, mode)?.map_or(Reply::Done, Reply::NotActivated));
+            }
+            Call::CreateInstance { profile, placement } => {
+                return gpu.create_instance(profile, Some(placement)).map(Reply::Created);
+            }
+            Call::CreateCompute { instance, slot } => {
+                let profiles = gpu.compute_profiles(instance)?.into_iter();
+                let profile = profiles
+                    .filter(|p| p.slices == slot.slices && slot.profile.is_none_or(|index| index == p.index))
+                    .max_by_key(|profile| profile.multiprocessors);
+                gpu.create_compute(instance, profile.ok_or(Code::NOT_SUPPORTED)?.index, Some(slot.start))?;
+            }
+            Call::DestroyCompute { instance, compute } => gpu.destroy_compute(instance, compute)?,
+            Call::DestroyInstance { instance } => gpu.destroy_instance(instance)?,
+            Call::MakeDeviceNodes => {}
+            Call::Reset => self.reset(index)?,
+        }
+        Ok(Reply::Done)
+    }
+
+    /// Starts a process on a GPU or MIG device, and returns its made-up PID.
+    pub fn hold(&mut self, device: &DeviceId, name: &str) -> Result<u32, UnknownDevice> {
+        // Above the kernel's limit, so that nobody who reads it can kill a real process.
+        const FIRST_PID: u32 = 5_000_000;
+        let pids =
+            self.gpus.iter().flat_map(|gpu| &gpu.processes).map(|process| process.pid.saturating_add(1));
+        let pid = pids.max().unwrap_or(FIRST_PID);
+        self.gpu_with(device)?.processes.push(Process {
+            pid,
+            name: Some(name.to_owned()),
+            device: device.clone(),
+        });
+        Ok(pid)
+    }
+
+    /// Ends the processes on a device, and returns how many there were.
+    pub fn release(&mut self, device: &DeviceId) -> Result<usize, UnknownDevice> {
+        let processes = &mut self.gpu_with(device)?.processes;
+        Ok(processes.extract_if(.., |process| process.device == *device).count())
+    }
+
+    fn gpu_with(&mut self, device: &DeviceId) -> Result<&mut SimGpu, UnknownDevice> {
+        let available = self.gpus.iter().flat_map(SimGpu::devices).collect();
+        let gpu = self.gpus.iter_mut().find(|gpu| gpu.devices().contains(device));
+        gpu.ok_or_else(|| UnknownDevice { wanted: device.clone(), available })
+    }
+
+    /// Loses the instances, the processes and, from Hopper on, the MIG mode.
+    pub fn reload_driver(&mut self) {
+        self.gpus.iter_mut().for_each(SimGpu::restart);
+        self.driver_loaded = true;
+    }
+
+    pub fn reboot(&mut self) {
+        self.reload_driver();
+        self.boot = self.boot.wrapping_add(1);
+    }
+
+    /// The create and destroy calls made so far, for GPU and compute instances together.
+    pub fn creates_and_destroys(&self) -> (u64, u64) {
+        let sum = |operations: [Operation; 2]| operations.iter().filter_map(|op| self.calls.get(op)).sum();
+        (
+            sum([Operation::CreateInstance, Operation::CreateCompute]),
+            sum([Operation::DestroyInstance, Operation::DestroyCompute]),
+        )
+    }
+}
