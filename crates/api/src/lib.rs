@@ -1,1 +1,112 @@
-//! x
+//! The names that gpuwright reads and writes in a cluster. They are interfaces, and do not change.
+
+/// The Node label that selects a MIG config.
+pub const MIG_CONFIG_LABEL: &str = "nvidia.com/mig.config";
+
+/// The Node label that holds a [`MigState`].
+pub const MIG_STATE_LABEL: &str = "nvidia.com/mig.config.state";
+
+/// `true` on a Node whose GPUs are simulated.
+pub const SIMULATED_LABEL: &str = "gpuwright.dev/simulated";
+
+/// The `NoSchedule` taint that keeps pods away for the moment in which free devices are withdrawn.
+pub const FENCE_TAINT: &str = "gpuwright.dev/changing";
+
+/// The Node annotation that allows (`true`) or forbids (`false`) evicting the pods in the way of a change.
+pub const EVICT_ANNOTATION: &str = "gpuwright.dev/evict";
+
+/// The Node annotation in which the MIG manager link, which has no folder on the host, keeps its state.
+pub const STATE_ANNOTATION: &str = "gpuwright.dev/state";
+
+/// The Node labels by which NVIDIA's DaemonSets are scheduled start with this.
+pub const DEPLOY_LABEL_PREFIX: &str = "nvidia.com/gpu.deploy.";
+
+/// Stands in a deploy label for `true` while its pod has to be away.
+pub const DEPLOY_PAUSED: &str = "paused-for-mig-change";
+
+/// The Leases `<this>-0`, `<this>-1`, … limit how many nodes reboot at once.
+pub const REBOOT_LEASE_PREFIX: &str = "gpuwright-reboot";
+
+/// The Node condition that says whether the GPUs are as declared, and if not, why.
+pub const CONFIGURED_CONDITION: &str = "GPUsConfigured";
+
+/// The values are those of NVIDIA's MIG manager.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum MigState {
+    Success,
+    Pending,
+    Rebooting,
+    Failed,
+}
+
+impl MigState {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Success => "success",
+            Self::Pending => "pending",
+            Self::Rebooting => "rebooting",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $name:ident => $state:ident,)*) => {
+        /// The reasons of [`CONFIGURED_CONDITION`]. Where several apply, the last in this list is shown.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Reason {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$name => stringify!($name),)*
+                }
+            }
+
+            pub fn state(self) -> MigState {
+                match self {
+                    $(Self::$name => MigState::$state,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// The hardware was read back as wanted, and the kubelet has the devices.
+    Configured => Success,
+    /// The selected config was edited, and edits are not applied.
+    EditNotApplied => Pending,
+    /// A reboot is needed and allowed, but a GPU is held or it is another node's turn.
+    WaitingToReboot => Pending,
+    /// A pod or process holds a device that has to go.
+    WaitingForHolder => Pending,
+    /// Devices are being withdrawn, or the hardware is being changed.
+    Changing => Pending,
+    /// The kubelet cannot be reached, or has not taken the device list.
+    WaitingForKubelet => Pending,
+    /// The node is rebooting to complete a mode change.
+    Rebooting => Rebooting,
+    /// A host service or a client pod could not be stopped or started again.
+    ClientsFailed => Failed,
+    /// The MIG strategy cannot name the devices.
+    StrategyMismatch => Failed,
+    /// A mode change is pending because something has the GPU open.
+    GpuBusy => Failed,
+    /// A mode change is pending until the next boot.
+    RebootRequired => Failed,
+    /// A call to the driver failed or hung.
+    DriverError => Failed,
+    /// The layout can never fit the GPU.
+    LayoutRefused => Failed,
+    /// A GPU was asked for MIG and reports none.
+    MigUnsupported => Failed,
+    /// The config is broken, or the label names one that does not exist.
+    InvalidConfig => Failed,
+    /// NVML is missing, or the kernel module is not loaded.
+    NoDriver => Failed,
+}

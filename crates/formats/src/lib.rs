@@ -1,1 +1,30 @@
-//! x
+//! Users' files, read into `gpuwright-model` types. Every complaint points at a line.
+//!
+//! Bytes become a [`Source`], a source becomes [`Document`]s (a ConfigMap is unwrapped on the way), and each
+//! format reads its own kind of document.
+
+pub mod checkpoint;
+mod clients;
+mod diagnostic;
+mod document;
+mod hooks;
+pub mod mig;
+mod source;
+pub mod unit_override;
+mod yaml;
+
+pub use clients::ClientsFile;
+pub use diagnostic::{Diagnostic, Invalid, Location, Severity};
+pub use document::{Document, Kind, documents};
+pub use hooks::{Hook, HooksFile, Stage};
+pub use source::Source;
+
+/// The candidate that `typed` was most likely meant to be.
+fn closest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // The comparison is quadratic, and nothing this long is a slip of the finger.
+    let typed = (typed.len() <= 100).then(|| typed.to_lowercase())?;
+    let candidates = candidates.into_iter().filter(|candidate| candidate.len() <= 100);
+    let scored = candidates
+        .map(|candidate| (strsim::damerau_levenshtein(&typed, &candidate.to_lowercase()), candidate));
+    scored.min().filter(|(distance, _)| *distance <= 1 + typed.len() / 5).map(|(_, candidate)| candidate)
+}

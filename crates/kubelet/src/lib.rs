@@ -1,1 +1,105 @@
-//! x
+//! The kubelet's device plugin and pod resources APIs. This crate speaks them and decides nothing.
+
+mod checkpoint;
+mod plugin;
+mod sockets;
+
+mod wire {
+    pub mod plugin {
+        tonic::include_proto!("v1beta1");
+    }
+    pub mod pods {
+        tonic::include_proto!("v1");
+    }
+}
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use gpuwright_model::{DeviceId, PodName, ResourceName};
+use tokio::sync::watch;
+
+pub use sockets::KubeletSockets;
+
+/// The node's kubelet. Every method but [`serve`](Self::serve) ends by a deadline.
+#[async_trait]
+pub trait Kubelet: Send + Sync {
+    /// Registers once, on a new socket, and serves until that registration cannot work any more.
+    /// Dropping the future ends the registration and closes its streams.
+    async fn serve(&self, endpoint: Endpoint) -> KubeletError;
+
+    /// The devices that the kubelet takes to be Healthy. It shows a new list within milliseconds.
+    async fn allocatable(&self) -> Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>, KubeletError>;
+
+    /// The devices of pods that have not ended. It omits init containers, and is empty just after a restart.
+    async fn in_use(&self) -> Result<Vec<Allocation<PodName>>, KubeletError>;
+
+    /// The allocations on disk, by pod UID. They are complete, but ended pods linger until the next write.
+    async fn checkpoint(&self) -> Result<Vec<Allocation<String>>, KubeletError>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct KubeletError(pub String);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Allocation<Pod> {
+    pub pod: Pod,
+    pub resource: ResourceName,
+    pub device: DeviceId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListedDevice {
+    pub id: DeviceId,
+    pub healthy: bool,
+    pub numa_node: Option<u32>,
+}
+
+/// Answers the kubelet's questions about devices. Pod admission waits for it, so it must never block.
+pub trait Allocator: Send + Sync {
+    fn prefer(
+        &self,
+        resource: &ResourceName,
+        available: &[DeviceId],
+        required: &[DeviceId],
+        size: usize,
+    ) -> Vec<DeviceId>;
+
+    /// An error fails the pod for good.
+    fn allocate(&self, resource: &ResourceName, devices: &[DeviceId]) -> Result<ContainerEdits, String>;
+}
+
+/// What a container is given along with its devices.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ContainerEdits {
+    pub env: BTreeMap<String, String>,
+}
+
+/// One registration of one resource.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub resource: ResourceName,
+    pub allocator: Arc<dyn Allocator>,
+    /// Each change goes down every open stream.
+    pub devices: watch::Receiver<Vec<ListedDevice>>,
+    /// How many `ListAndWatch` streams are open.
+    pub streams: watch::Sender<usize>,
+}
+
+impl Endpoint {
+    /// Counts a stream as open for as long as the result lives.
+    pub fn open_stream(&self) -> OpenStream {
+        self.streams.send_modify(|open| *open += 1);
+        OpenStream(self.streams.clone())
+    }
+}
+
+pub struct OpenStream(watch::Sender<usize>);
+
+impl Drop for OpenStream {
+    fn drop(&mut self) {
+        self.0.send_modify(|open| *open -= 1);
+    }
+}

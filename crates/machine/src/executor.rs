@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use gpuwright_model::{
-    Change, Gpu, Holds, Layout, MigMode, MigWish, Refusal, Role, Slot, Step, Verdict, join,
-};
+use async_trait::async_trait;
+use gpuwright_model::{Change, Gpu, Holds, Layout, MigMode, Refusal, Role, Slot, Step, Verdict, join};
 use gpuwright_planner::{blockers, plan_gpu};
 
 use crate::{Call, Code, DriverError, Gpus, Reply};
@@ -18,6 +17,19 @@ pub struct Job {
     pub familiar: Vec<Slot>,
     pub change: Change,
     pub reset: Reset,
+}
+
+/// Programs that run no work on a GPU but have it open, such as monitors.
+#[async_trait]
+pub trait Bystanders: Send + Sync {
+    /// Asks them to close it. Called only after the driver has answered that the GPU is in use.
+    async fn make_way(&self);
+}
+
+/// For a caller that has nobody to ask.
+#[async_trait]
+impl Bystanders for () {
+    async fn make_way(&self) {}
 }
 
 /// What to do about a mode change that stays pending.
@@ -107,7 +119,7 @@ impl From<DriverError> for Halt {
 /// Gives a GPU its role, and reads it back. The caller holds the [`Lock`](crate::Lock).
 ///
 /// Whatever fails, only the devices in `job.change.destroy`, and ones made here, are ever destroyed.
-pub async fn carry_out(gpus: &dyn Gpus, job: &Job) -> Result<(), Failure> {
+pub async fn carry_out(gpus: &dyn Gpus, job: &Job, bystanders: &dyn Bystanders) -> Result<(), Failure> {
     let before =
         gpus.gpu(&job.gpu.uuid).await.map_err(|error| Failure::Driver(error, Aftermath::AsBefore))?;
     if before.mig != job.gpu.mig
@@ -115,10 +127,13 @@ pub async fn carry_out(gpus: &dyn Gpus, job: &Job) -> Result<(), Failure> {
     {
         return Err(Failure::Outdated);
     }
-    let executor = Executor { gpus, job };
+    let executor = Executor { gpus, job, bystanders };
     let mut result = executor.attempt(&before, &job.change).await;
     if let Err(Halt::Driver(error)) = &result {
         tracing::warn!("GPU {}: {error}; looking again", before.index);
+        if error.code() == Some(Code::IN_USE) {
+            bystanders.make_way().await;
+        }
         result = executor.resume().await;
     }
     let Err(halt) = result else { return Ok(()) };
@@ -133,6 +148,7 @@ pub async fn carry_out(gpus: &dyn Gpus, job: &Job) -> Result<(), Failure> {
 struct Executor<'a> {
     gpus: &'a dyn Gpus,
     job: &'a Job,
+    bystanders: &'a dyn Bystanders,
 }
 
 impl Executor<'_> {
@@ -148,7 +164,7 @@ impl Executor<'_> {
     /// The change from `gpu` to `role`, or `None` if it is there.
     fn plan(&self, gpu: &Gpu, role: &Role) -> Result<Option<Change>, Halt> {
         match plan_gpu(gpu, role, &self.job.familiar, &Holds::of_processes([gpu])) {
-            Verdict::Unchanged => Ok(None),
+            Verdict::Unchanged | Verdict::Postponed => Ok(None),
             Verdict::Ready(change) => Ok(Some(change)),
             Verdict::Refused(refusal) => Err(Halt::Refused(refusal)),
             Verdict::Blocked(_, blockers) => {
@@ -173,8 +189,11 @@ impl Executor<'_> {
     async fn resume(&self) -> Result<(), Halt> {
         let change = &self.job.change;
         // The same places as before: a new search could choose to destroy a device that was to be kept.
-        let role =
-            if change.provisional { self.job.role.clone() } else { exactly(change.mode, &change.target) };
+        let role = if change.provisional {
+            self.job.role.clone()
+        } else {
+            Role::exactly(change.mode, &change.target)
+        };
         let gpu = self.look().await?;
         match self.plan(&gpu, &role)? {
             Some(rest) => self.attempt(&gpu, &rest).await,
@@ -187,7 +206,10 @@ impl Executor<'_> {
             let complaint = "the driver accepted every step, but the GPU does not have the wanted layout";
             return Err(DriverError::Host(complaint.to_owned()).into());
         }
-        self.call(Call::MakeDeviceNodes).await?;
+        // No reason to undo a good layout: NVIDIA's container runtime can make the nodes too.
+        if let Err(error) = self.call(Call::MakeDeviceNodes).await {
+            tracing::warn!("GPU {}: {error}", self.job.gpu.index);
+        }
         Ok(())
     }
 
@@ -218,7 +240,11 @@ impl Executor<'_> {
 
     /// Judges by the mode that is read back, since the call succeeds even when it leaves the mode pending.
     async fn set_mode(&self, mode: MigMode) -> Result<(), Halt> {
-        let reply = self.call(Call::SetMode(mode)).await?;
+        let mut reply = self.call(Call::SetMode(mode)).await?;
+        if reply == Reply::NotActivated(Code::IN_USE) && self.job.reset == Reset::IfNeeded {
+            self.bystanders.make_way().await;
+            reply = self.call(Call::SetMode(mode)).await?;
+        }
         let gpu = self.look().await?;
         if gpu.mode() == mode {
             return Ok(());
@@ -243,7 +269,7 @@ impl Executor<'_> {
     }
 
     async fn restore(&self, before: &Gpu, halt: &Halt) -> Aftermath {
-        let role = exactly(before.mode(), &before.slots());
+        let role = Role::exactly(before.mode(), &before.slots());
         // A pending mode stays, so that the next reset or reboot completes it.
         let keeps_pending = matches!(halt, Halt::ModePending(..));
         let undo = async || {
@@ -260,18 +286,8 @@ impl Executor<'_> {
         }
         match self.look().await {
             Ok(gpu) if (gpu.mode(), gpu.slots()) == (before.mode(), before.slots()) => Aftermath::AsBefore,
-            Ok(gpu) => {
-                let layout = gpu.mig_devices().into_iter().map(|device| device.profile).collect();
-                Aftermath::LeftWith((gpu.mode() == MigMode::On).then_some(layout))
-            }
+            Ok(gpu) => Aftermath::LeftWith((gpu.mode() == MigMode::On).then(|| gpu.layout())),
             Err(_) => Aftermath::Unknown,
         }
-    }
-}
-
-fn exactly(mode: MigMode, slots: &[Slot]) -> Role {
-    match mode {
-        MigMode::Off => Role::Whole,
-        MigMode::On => Role::Mig(MigWish::Exact(slots.to_vec())),
     }
 }

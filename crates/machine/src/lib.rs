@@ -3,13 +3,16 @@
 //! [`Gpus`] is implemented here for NVIDIA's driver ([`NvmlProcess`]) and in `gpuwright-sim` for the simulator.
 
 mod clients;
+pub mod conformance;
 mod device_nodes;
 mod error;
 mod executor;
+mod host;
 mod lock;
 mod nvml;
 mod roots;
 mod store;
+mod systemd;
 mod worker;
 
 use async_trait::async_trait;
@@ -19,10 +22,12 @@ use gpuwright_model::{
 use serde::{Deserialize, Serialize};
 
 pub use error::{Code, DriverError, within};
-pub use executor::{Aftermath, Failure, Job, Obstacle, Reset, carry_out};
+pub use executor::{Aftermath, Bystanders, Failure, Job, Obstacle, Reset, carry_out};
+pub use host::{HostError, HostPower, Power, Services};
 pub use lock::{Lock, LockFile};
 pub use roots::Roots;
 pub use store::replace_file;
+pub use systemd::Systemd;
 pub use worker::{NvmlProcess, WORKER_ARGUMENT, serve_worker};
 
 /// A machine's GPUs. Every method ends by a deadline.

@@ -33,7 +33,8 @@ impl Roots {
         folders.iter().map(|folder| self.driver.join(folder)).collect()
     }
 
-    pub(crate) fn library(&self) -> Option<PathBuf> {
+    /// NVML, if it is in one of the usual folders.
+    pub fn library(&self) -> Option<PathBuf> {
         self.library_folders().into_iter().map(|folder| folder.join(Self::LIBRARY)).find(|path| path.exists())
     }
 

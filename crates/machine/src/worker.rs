@@ -83,7 +83,8 @@ impl NvmlProcess {
     async fn start(&self) -> io::Result<Worker> {
         let mut command = Command::new(&self.program);
         command.arg0("gpuwright").arg(WORKER_ARGUMENT).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = command.kill_on_drop(true).spawn()?;
+        // In a group of its own, so that Ctrl-C does not end it in the middle of a change.
+        let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
         let (Some(mut requests), Some(answers)) = (child.stdin.take(), child.stdout.take()) else {
             return Err(io::ErrorKind::BrokenPipe.into());
         };

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ComputeProfileIndex, GpuUuid, Placement, Profile, ProfileName, Suffix};
+use crate::{ComputeProfileIndex, GpuUuid, MigMode, Placement, Profile, ProfileIndex, ProfileName, Suffix};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Intent {
@@ -35,7 +35,8 @@ impl Intent {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Role {
     AsIs,
     /// MIG off.
@@ -43,7 +44,18 @@ pub enum Role {
     Mig(MigWish),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+impl Role {
+    /// The role that a GPU in this mode, with these instances, has.
+    pub fn exactly(mode: MigMode, slots: &[Slot]) -> Self {
+        match mode {
+            MigMode::Off => Self::Whole,
+            MigMode::On => Self::Mig(MigWish::Exact(slots.to_vec())),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum MigWish {
     /// MIG on, with whatever instances there are.
     Any,
@@ -53,10 +65,20 @@ pub enum MigWish {
     Preset(Preset),
     /// These devices in these places.
     Exact(Vec<Slot>),
+    /// The same, as a checkpoint has them.
+    Recorded(Vec<RecordedInstance>),
+}
+
+/// A GPU instance by NVML's constants, which mean something only beside the driver's profiles.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecordedInstance {
+    pub profile: ProfileIndex,
+    pub placement: Placement,
+    pub compute: Vec<ComputeProfileIndex>,
 }
 
 /// How many MIG devices there are of each kind.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Layout(BTreeMap<ProfileName, u32>);
 
 impl Layout {
@@ -96,7 +118,8 @@ impl fmt::Display for Layout {
 }
 
 /// The layouts that NVIDIA derives from the hardware.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Preset {
     /// As many of one profile as fit.
     Fill(ProfileName),

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ComputeId, ComputeProfileIndex, ComputeSlot, DeviceId, GpuIndex, GpuUuid, InstanceId, Minor, PciAddress,
-    PciId, Placement, Profile, ProfileName, Slot,
+    ComputeId, ComputeProfileIndex, ComputeSlot, DeviceId, GpuIndex, GpuUuid, InstanceId, Layout, Minor,
+    PciAddress, PciId, Placement, Profile, ProfileName, Slot,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +73,21 @@ impl Gpu {
     /// Older drivers list no profiles while MIG is off.
     pub fn hides_profiles(&self) -> bool {
         self.mig.as_ref().is_some_and(|mig| mig.current == MigMode::Off && mig.profiles.is_empty())
+    }
+
+    /// Ampere changes mode only by a reset, and keeps it across a reboot. Later GPUs do neither.
+    pub fn resets_to_change_mode(&self) -> bool {
+        self.compute_capability.0 < 9
+    }
+
+    /// The whole GPU and each of its MIG devices.
+    pub fn device_ids(&self) -> impl Iterator<Item = DeviceId> {
+        let parts = self.instances().iter().flat_map(|gi| &gi.compute).map(|ci| ci.uuid.clone());
+        [self.uuid.device()].into_iter().chain(parts)
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.mig_devices().into_iter().map(|device| device.profile).collect()
     }
 
     pub fn mig_devices(&self) -> Vec<MigDevice> {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{
     ComputeId, ComputeSlot, DeviceId, GpuIndex, GpuUuid, Holder, InstanceId, MigDevice, MigMode, Placement,
-    ProfileId, ProfileName, Slot, join,
+    ProfileId, ProfileIndex, ProfileName, Slot, join,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,13 +32,15 @@ pub enum Verdict {
     /// The change that needs the fewest held devices, and who holds those.
     Blocked(Change, Vec<Blocker>),
     Refused(Refusal),
+    /// An attempt failed and the next is not due. Meanwhile the GPU serves as it is.
+    Postponed,
 }
 
 impl Verdict {
     pub fn change(&self) -> Option<&Change> {
         match self {
             Self::Ready(change) | Self::Blocked(change, _) => Some(change),
-            Self::Unchanged | Self::Refused(_) => None,
+            Self::Unchanged | Self::Refused(_) | Self::Postponed => None,
         }
     }
 }
@@ -112,6 +114,8 @@ pub enum Refusal {
     NoSuchProfile { wanted: ProfileName, available: Vec<ProfileName> },
     #[error("a {} instance has no {wanted}; it divides into {}", .wanted.instance(), join(.available))]
     NoSuchComputeProfile { wanted: ProfileName, available: Vec<ProfileName> },
+    #[error("this GPU has no profile of index {wanted}; it has {}", join(.available))]
+    NoSuchProfileIndex { wanted: ProfileIndex, available: Vec<ProfileIndex> },
     #[error("a balanced layout needs a GPU of 4 or 7 slices; this one has {}", join(.available))]
     NoBalancedLayout { available: Vec<ProfileName> },
     #[error("the layout needs {needs} {what}, this GPU has {has}")]

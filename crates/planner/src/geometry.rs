@@ -57,7 +57,7 @@ pub(crate) fn compute_starts(size: u32, slices: u32) -> impl Iterator<Item = u32
 }
 
 /// Places compute instances in an empty GPU instance of `slices`, keeping their order. `None` if they do not fit.
-pub fn pack_compute(slices: u32, wanted: &[ComputeProfileIndex]) -> Option<Vec<ComputeSlot>> {
+pub(crate) fn pack_compute(slices: u32, wanted: &[ComputeProfileIndex]) -> Option<Vec<ComputeSlot>> {
     fn place(slices: u32, taken: Mask, wanted: &[ComputeProfileIndex]) -> Option<Vec<ComputeSlot>> {
         let Some((&profile, rest)) = wanted.split_first() else { return Some(Vec::new()) };
         let size = profile.slices().filter(|size| compute_sizes(slices).any(|valid| valid == *size))?;

@@ -5,15 +5,15 @@ mod fit;
 mod geometry;
 mod offer;
 mod preferred;
+mod recorded;
 mod search;
 mod steps;
 
 use gpuwright_model::{
-    Blocker, Change, Gpu, GpuPlan, Holds, Intent, Inventory, Layout, MigMode, MigWish, Plan, Preset, Refusal,
-    Role, Slot, Verdict,
+    Blocker, Change, DeviceId, Gpu, GpuPlan, Holds, Intent, Inventory, MigMode, MigWish, Plan, Preset,
+    Refusal, Role, Slot, Verdict,
 };
 
-pub use geometry::pack_compute;
 pub use offer::{offer, resources_after};
 pub use preferred::preferred;
 
@@ -53,6 +53,11 @@ fn arrange(gpu: &Gpu, wish: &MigWish, familiar: &[Slot], holds: &Holds) -> Resul
     let layout = match wish {
         MigWish::Any => return Ok(gpu.slots()),
         MigWish::Exact(slots) => return fit::check_exact(profiles, slots).map(|()| slots.clone()),
+        MigWish::Recorded(instances) => {
+            let slots =
+                instances.iter().map(|instance| recorded::slot(gpu, instance)).collect::<Result<_, _>>()?;
+            return arrange(gpu, &MigWish::Exact(slots), familiar, holds);
+        }
         MigWish::Layout(layout) => layout.clone(),
         MigWish::Preset(preset) => preset.layout(profiles).ok_or_else(|| match preset {
             Preset::Fill(name) => fit::no_such_profile(profiles, name),
@@ -60,7 +65,7 @@ fn arrange(gpu: &Gpu, wish: &MigWish, familiar: &[Slot], holds: &Holds) -> Resul
         })?,
     };
     // What the driver has built fits, whatever our rules say. Only empty GPU instances are left to remove.
-    if gpu.mig_devices().into_iter().map(|device| device.profile).collect::<Layout>() == layout {
+    if gpu.layout() == layout {
         return Ok(gpu.slots().into_iter().filter(|slot| !slot.compute.is_empty()).collect());
     }
     fit::check_totals(profiles, &layout)?;
@@ -72,19 +77,20 @@ fn disturbs_whole_gpu(gpu: &Gpu, change: &Change) -> bool {
     change.mode != gpu.mode() || !change.destroy.is_empty()
 }
 
+/// The devices that must be free before a change can start.
+pub fn disturbed(gpu: &Gpu, change: &Change) -> Vec<DeviceId> {
+    let whole = disturbs_whole_gpu(gpu, change).then(|| gpu.uuid.device());
+    whole.into_iter().chain(change.destroy.iter().filter_map(|part| part.uuid.clone())).collect()
+}
+
 /// Who stands in the way of a change.
 pub fn blockers(gpu: &Gpu, change: &Change, holds: &Holds) -> Vec<Blocker> {
-    let whole = disturbs_whole_gpu(gpu, change).then(|| (gpu.uuid.device(), None));
-    let parts =
-        change.destroy.iter().filter_map(|part| Some((part.uuid.clone()?, Some(part.profile.clone()))));
     let mut blockers = Vec::new();
-    for (device, profile) in whole.into_iter().chain(parts) {
+    for device in disturbed(gpu, change) {
+        let part = change.destroy.iter().find(|part| part.uuid.as_ref() == Some(&device));
         for holder in holds.holders(&device) {
-            blockers.push(Blocker {
-                device: device.clone(),
-                profile: profile.clone(),
-                holder: holder.clone(),
-            });
+            let profile = part.map(|part| part.profile.clone());
+            blockers.push(Blocker { device: device.clone(), profile, holder: holder.clone() });
         }
     }
     blockers

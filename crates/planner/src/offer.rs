@@ -53,9 +53,11 @@ impl Naming {
     fn new(inventory: &Inventory, plan: &Plan, strategy: MigStrategy) -> Self {
         let kinds = |with_refused: bool| -> BTreeSet<Kind> {
             let gpus = inventory.gpus.iter().map(|gpu| (gpu, plan.verdict(&gpu.uuid)));
-            gpus.filter(|(_, verdict)| with_refused || !matches!(verdict, Verdict::Refused(_)))
-                .flat_map(|(gpu, verdict)| kinds_after(gpu, verdict, strategy))
-                .collect()
+            gpus.filter(|(_, verdict)| {
+                with_refused || !matches!(verdict, Verdict::Refused(_) | Verdict::Postponed)
+            })
+            .flat_map(|(gpu, verdict)| kinds_after(gpu, verdict, strategy))
+            .collect()
         };
         // A GPU that cannot comply must not spoil the others.
         let compliant = kinds(false);
@@ -116,10 +118,10 @@ fn devices_of(gpu: &Gpu, change: Option<&Change>, naming: &Naming) -> Vec<(Resou
 /// A pod may hold hardware under a name from another strategy or another plugin. The kubelet cannot tell that
 /// two names mean the same silicon, so the old name stays, and the new ones wait, until that pod has gone.
 fn honour_earlier_names(gpu: &Gpu, holds: &Holds, devices: &mut Vec<(ResourceName, OfferedDevice)>) {
-    let (whole, parts) = (gpu.uuid.device(), gpu.mig_devices());
+    let whole = gpu.uuid.device();
     for (resource, id) in holds.claims() {
         let held = id.physical();
-        let is_here = held == whole || parts.iter().any(|part| part.uuid.as_ref() == Some(&held));
+        let is_here = gpu.device_ids().any(|id| id == held);
         if !is_here || devices.iter().any(|(name, device)| name == resource && device.id == *id) {
             continue;
         }

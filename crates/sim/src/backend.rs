@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use gpuwright_machine::{Call, Code, DriverError, Gpus, Lock, LockFile, Reply, within};
+use gpuwright_machine::{Call, Code, DriverError, Gpus, HostError, Lock, LockFile, Power, Reply, within};
 use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Inventory, UnreadableGpu};
 
 use crate::{Effect, Machine, Operation, Simulator};
@@ -108,5 +108,16 @@ impl Gpus for SimGpus {
 
     fn try_lock(&self) -> Result<Option<Lock>, DriverError> {
         self.lock.as_ref().map_or(Ok(Some(Lock::default())), LockFile::try_lock)
+    }
+}
+
+#[async_trait]
+impl Power for Simulator {
+    fn boot_id(&self) -> String {
+        self.with(|machine| format!("simulated-{}", machine.boot)).unwrap_or_default()
+    }
+
+    async fn reboot(&self) -> Result<(), HostError> {
+        self.with(Machine::reboot).map_err(|error| HostError(error.to_string()))
     }
 }

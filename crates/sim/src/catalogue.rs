@@ -6,7 +6,7 @@ use gpuwright_model::{Engines, PciId, Placement, Profile, ProfileId, ProfileInde
 use serde::{Deserialize, Serialize};
 
 /// Far more than any real machine has.
-const MOST_GPUS: usize = 128;
+pub(crate) const MOST_GPUS: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Model {

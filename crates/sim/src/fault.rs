@@ -29,10 +29,26 @@ pub enum Effect {
     Hang,
 }
 
+impl Effect {
+    /// Plays the effect out on the calling thread, as a real driver would.
+    pub fn suffer(self) -> Result<(), Code> {
+        match self {
+            Self::Fail(code) => return Err(code),
+            Self::Delay(delay) => std::thread::sleep(delay),
+            Self::Hang => loop {
+                std::thread::park();
+            },
+        }
+        Ok(())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
     /// `None` strikes every kind of call.
     pub operation: Option<Operation>,
+    /// Strikes only this function of the simulated NVML library, whatever `operation` and `gpu` say.
+    pub function: Option<String>,
     /// `None` strikes every GPU.
     pub gpu: Option<GpuIndex>,
     pub effect: Effect,
@@ -45,14 +61,17 @@ pub struct Fault {
 impl Fault {
     /// A lasting fault on one kind of call, on every GPU.
     pub fn on(operation: Operation, effect: Effect) -> Self {
-        Self { operation: Some(operation), gpu: None, effect, after: 0, times: None }
+        Self { operation: Some(operation), function: None, gpu: None, effect, after: 0, times: None }
     }
 
-    /// Counts a call, and says what happens to it.
-    pub(crate) fn strike(&mut self, operation: Operation, gpu: GpuIndex) -> Option<Effect> {
-        if self.operation.is_some_and(|only| only != operation) || self.gpu.is_some_and(|only| only != gpu) {
-            return None;
-        }
+    pub(crate) fn is_for(&self, operation: Operation, gpu: GpuIndex) -> bool {
+        self.function.is_none()
+            && self.operation.is_none_or(|only| only == operation)
+            && self.gpu.is_none_or(|only| only == gpu)
+    }
+
+    /// Counts a matching call, and says what happens to it.
+    pub(crate) fn strike(&mut self) -> Option<Effect> {
         if self.after > 0 {
             self.after -= 1;
             return None;

@@ -57,6 +57,19 @@ impl SimGpu {
         self.model.compute_capability.0 < 9
     }
 
+    /// Takes a PCI address in any spelling: with a domain of four or eight digits or none, in either case.
+    pub fn is_at(&self, address: &str) -> bool {
+        let numbers = |text: &str| {
+            let mut parts = text
+                .rsplit([':', '.'])
+                .map(|part| u32::from_str_radix(part, 16).ok())
+                .collect::<Option<Vec<_>>>()?;
+            parts.extend((parts.len() == 3).then_some(0));
+            Some(parts)
+        };
+        numbers(address).is_some_and(|wanted| Some(wanted) == numbers(self.pci_address.as_str()))
+    }
+
     fn is_busy(&self) -> bool {
         !self.processes.is_empty() || !self.clients.is_empty()
     }
@@ -188,6 +201,14 @@ impl SimGpu {
                 (2, 3, &[0, 4]),
                 (3, 4, &[0]),
                 (4, 7, &[0]),
+            ],
+            6 => &[(0, 1, &[0, 1, 2, 3, 4, 5]), (1, 2, &[0, 2, 4]), (2, 3, &[0]), (6, 6, &[0])],
+            8 => &[
+                (0, 1, &[0, 1, 2, 3, 4, 5, 6, 7]),
+                (1, 2, &[0, 2, 4, 6]),
+                (2, 3, &[0, 4]),
+                (3, 4, &[0, 4]),
+                (5, 8, &[0]),
             ],
             _ => &[],
         };

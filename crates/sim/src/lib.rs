@@ -5,14 +5,18 @@
 //! machine in memory or in a folder, and [`SimGpus`] puts it behind the same trait as the real driver.
 
 mod backend;
+mod capture;
 mod catalogue;
+mod driver_root;
 mod fault;
 mod gpu;
 mod machine;
 mod simulator;
 
 pub use backend::SimGpus;
+pub use capture::{Capture, CaptureError};
 pub use catalogue::{Model, SpecError, catalogue, parse_spec};
+pub use driver_root::{MACHINE_LINK, lay_out_driver_root};
 pub use fault::{Effect, Fault, Operation};
 pub use gpu::{Client, ComputeProfile, SimGpu};
 pub use machine::{DEFAULT_DRIVER, Machine, UnknownDevice};

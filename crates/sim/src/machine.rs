@@ -154,7 +154,16 @@ impl Machine {
         if operation != Operation::Read {
             *self.calls.entry(operation).or_default() += 1;
         }
-        let effect = self.faults.iter_mut().find_map(|fault| fault.strike(operation, gpu));
+        self.strike(|fault| fault.is_for(operation, gpu))
+    }
+
+    /// The fault, if any, that is set on one function of the simulated library.
+    pub fn begin_function(&mut self, name: &str) -> Option<Effect> {
+        self.strike(|fault| fault.function.as_deref() == Some(name))
+    }
+
+    fn strike(&mut self, matches: impl Fn(&Fault) -> bool) -> Option<Effect> {
+        let effect = self.faults.iter_mut().filter(|fault| matches(fault)).find_map(Fault::strike);
         self.faults.retain(|fault| fault.times != Some(0));
         effect
     }

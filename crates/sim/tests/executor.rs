@@ -42,7 +42,7 @@ impl Bench {
     }
 
     async fn run(&self, job: &Job) -> Result<(), Failure> {
-        carry_out(&SimGpus::new(self.0.clone(), Duration::from_secs(60)), job).await
+        carry_out(&SimGpus::new(self.0.clone(), Duration::from_secs(60)), job, &()).await
     }
 }
 
@@ -54,7 +54,14 @@ async fn one_call_that_fails_or_hangs_at_any_step_still_ends_in_the_wanted_layou
             let bench = Bench::with_seven_instances().await;
             let job = bench.job(BALANCED);
             bench.with(|machine| {
-                machine.faults.push(Fault { operation: None, gpu: None, effect, after, times: Some(1) })
+                machine.faults.push(Fault {
+                    operation: None,
+                    function: None,
+                    gpu: None,
+                    effect,
+                    after,
+                    times: Some(1),
+                })
             });
             assert_eq!(bench.run(&job).await, Ok(()), "{effect:?} after {after}");
             assert_eq!(bench.with(|machine| machine.faults.len()), 0, "the fault struck");

@@ -9,7 +9,7 @@ use gpuwright_model::{
 use gpuwright_planner::plan_gpu;
 use gpuwright_sim::{Machine, SimGpu, catalogue};
 
-use crate::{FIRST, execute, layout_of};
+use crate::{FIRST, execute};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Compute {
@@ -71,7 +71,7 @@ impl Space {
             Verdict::Unchanged => (0, 0),
             Verdict::Ready(change) => (0, change.destroy.len()),
             Verdict::Blocked(change, blockers) => (blockers.len(), change.destroy.len()),
-            Verdict::Refused(refusal) => panic!("{}: {refusal}", context()),
+            other => panic!("{}: {other:?}", context()),
         };
         assert_eq!(planned, fewest, "{}", context());
 
@@ -79,7 +79,7 @@ impl Space {
             execute(&mut machine, FIRST, change);
         }
         let after = machine.describe(FIRST).unwrap();
-        assert_eq!(layout_of(&after), *layout, "{}", context());
+        assert_eq!(after.layout(), *layout, "{}", context());
         assert_eq!(plan(&after), Verdict::Unchanged, "{}", context());
     }
 

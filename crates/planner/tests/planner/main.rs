@@ -8,7 +8,7 @@ mod verdicts;
 use std::collections::BTreeMap;
 
 use gpuwright_machine::{Call, Reply};
-use gpuwright_model::{Change, Gpu, GpuIndex, Holds, Layout, MigWish, Role, Step, Verdict};
+use gpuwright_model::{Change, GpuIndex, Holds, MigWish, Role, Step, Verdict};
 use gpuwright_planner::plan_gpu;
 use gpuwright_sim::{Machine, parse_spec};
 
@@ -25,10 +25,6 @@ fn mig(layout: &str) -> Role {
         (name.parse().unwrap(), count.parse::<u32>().unwrap())
     };
     Role::Mig(MigWish::Layout(layout.split_whitespace().map(count).collect()))
-}
-
-fn layout_of(gpu: &Gpu) -> Layout {
-    gpu.mig_devices().into_iter().map(|device| device.profile).collect()
 }
 
 fn verdict(machine: &Machine, index: GpuIndex, role: &Role) -> Verdict {

@@ -1,0 +1,121 @@
+//! The seam to the API server: this node, its pods, and the few writes that the agent makes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use async_trait::async_trait;
+use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL};
+use gpuwright_model::{PodName, ResourceName};
+use tokio::sync::watch;
+
+/// Every call ends by a deadline. A write to the Node shows in [`node`](Self::node) by the time it returns.
+#[async_trait]
+pub trait Cluster: Send + Sync {
+    /// `None` until the first read. While the API server is unreachable, the last view stands.
+    fn node(&self) -> watch::Receiver<Option<NodeView>>;
+
+    /// The pods bound to this node, a little behind the truth.
+    fn pods(&self) -> watch::Receiver<Vec<PodView>>;
+
+    /// The same, as of now.
+    async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError>;
+
+    /// Fails, and changes nothing, unless the labels in `provided` have those values.
+    async fn set_labels(&self, labels: &Labels, provided: &Labels) -> Result<(), ClusterError>;
+
+    async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError>;
+
+    /// Adds or removes our taint, and no other.
+    async fn set_fence(&self, up: bool) -> Result<(), ClusterError>;
+
+    async fn publish_event(&self, condition: &Condition, warning: bool) -> Result<(), ClusterError>;
+
+    /// Through the Eviction API, which a PodDisruptionBudget can refuse.
+    async fn evict(&self, pod: &PodView) -> Result<(), ClusterError>;
+
+    async fn delete(&self, pod: &PodView) -> Result<(), ClusterError>;
+
+    /// Takes or renews this node's turn to reboot. Returns the nodes to wait for, or none if the turn is ours.
+    async fn take_reboot_turn(&self) -> Result<Vec<String>, ClusterError>;
+
+    async fn end_reboot_turn(&self) -> Result<(), ClusterError>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct ClusterError {
+    pub message: String,
+    /// The HTTP status, if the API server answered.
+    pub status: Option<u16>,
+}
+
+impl ClusterError {
+    pub fn is_forbidden(&self) -> bool {
+        self.status == Some(403)
+    }
+}
+
+pub type Labels = BTreeMap<String, String>;
+pub type Counts = BTreeMap<ResourceName, usize>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeView {
+    pub labels: Labels,
+    /// The value of the eviction annotation.
+    pub evict: Option<bool>,
+    /// Whether our taint is on.
+    pub fenced: bool,
+    /// Of the resources that we could offer.
+    pub capacity: Counts,
+    pub allocatable: Counts,
+    pub condition: Option<Condition>,
+}
+
+impl NodeView {
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.get(key).map(String::as_str)
+    }
+
+    pub fn config(&self) -> Option<&str> {
+        self.label(MIG_CONFIG_LABEL).filter(|name| !name.is_empty())
+    }
+
+    pub fn state(&self) -> Option<&str> {
+        self.label(MIG_STATE_LABEL)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    pub ok: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+/// Keys that are not named stay as they are.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StatusChange {
+    pub capacity: Counts,
+    pub allocatable: Counts,
+    pub condition: Option<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Pending,
+    Running,
+    Ended,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodView {
+    pub name: PodName,
+    pub uid: String,
+    pub phase: Phase,
+    pub deleting: bool,
+    /// The resources of ours that any of its containers asks for.
+    pub requests: BTreeSet<ResourceName>,
+    /// Its `app` label, by which NVIDIA's pods are known.
+    pub app: Option<String>,
+    /// The keys of its node selector, if a DaemonSet owns it.
+    pub daemon_selectors: BTreeSet<String>,
+}

@@ -1,0 +1,127 @@
+//! Follows a MIG config file as it is edited, replaced, or swapped by the kubelet as part of a mounted ConfigMap.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt};
+use gpuwright_formats::mig::{ConfigFile, MigConfigs};
+use gpuwright_formats::{Diagnostic, Source};
+use inotify::{EventStream, Inotify, WatchMask};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use crate::Configs;
+
+/// For what inotify does not report: a folder that appears later, or a link's target in another folder.
+const POLL_PERIOD: Duration = Duration::from_secs(2);
+/// A file that is being written can be valid and still be only the first half, so it must stay the same this long.
+const QUIET: Duration = Duration::from_millis(100);
+
+/// Must be called inside a runtime. The watch ends with its last receiver.
+pub fn watch_config_file(path: PathBuf) -> watch::Receiver<Configs> {
+    let mut events = folder_events(&path);
+    let mut last = Source::read(&path);
+    let (sender, receiver) = watch::channel(Some(parse(last.clone())));
+    tokio::spawn(async move {
+        while !sender.is_closed() {
+            let event = async {
+                if futures::future::OptionFuture::from(events.as_mut().map(StreamExt::next))
+                    .await
+                    .flatten()
+                    .is_none()
+                {
+                    std::future::pending::<()>().await;
+                }
+            };
+            drop(tokio::time::timeout(POLL_PERIOD, event).await);
+            while events
+                .as_mut()
+                .and_then(|events| events.next().now_or_never()?)
+                .is_some_and(|event| event.is_ok())
+            {}
+            let mut read = Source::read(&path);
+            while read != last {
+                sleep(QUIET).await;
+                let again = Source::read(&path);
+                if again == read {
+                    last = again.clone();
+                    sender.send_replace(Some(parse(again.clone())));
+                }
+                read = again;
+            }
+        }
+    });
+    receiver
+}
+
+/// Watches the folder, not the file: the kubelet swaps a link beside it, and editors rename over it.
+fn folder_events(path: &Path) -> Option<EventStream<[u8; 1024]>> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let inotify = Inotify::init().ok()?;
+    inotify
+        .watches()
+        .add(folder, WatchMask::CLOSE_WRITE | WatchMask::MOVE | WatchMask::CREATE | WatchMask::DELETE)
+        .ok()?;
+    inotify.into_event_stream([0; 1024]).ok()
+}
+
+/// Logs the file's warnings, so call it once for each version of the file.
+pub(crate) fn parse(source: Result<Arc<Source>, Diagnostic>) -> Result<Arc<MigConfigs>, String> {
+    let file = ConfigFile::parse(&source.map_err(|error| error.to_string())?)
+        .map_err(|invalid| invalid.to_string())?;
+    file.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for (name, invalid) in
+        file.configs.iter().filter_map(|(name, config)| Some((name, config.as_ref().err()?)))
+    {
+        tracing::warn!("MIG config {name:?} cannot be selected: {invalid}");
+    }
+    Ok(Arc::new(MigConfigs::File(file)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    async fn wait_for(configs: &mut watch::Receiver<Configs>, expected: &str) {
+        let shows = |configs: &Configs| match configs {
+            Some(Ok(all)) => matches!(&**all, MigConfigs::File(file) if file.configs.contains_key(expected)),
+            Some(Err(error)) => error.contains(expected),
+            None => false,
+        };
+        tokio::time::timeout(Duration::from_secs(30), configs.wait_for(shows))
+            .await
+            .expect(expected)
+            .unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_mounted_configmap_is_followed_through_swaps_bad_edits_and_deletion() {
+        let mount = tempfile::tempdir().unwrap();
+        // As the kubelet does it: a new folder, and one rename of the link `..data`.
+        let swap = |name: &str, version: &str| {
+            fs::create_dir(mount.path().join(name)).unwrap();
+            let text = format!(
+                "version: {version}\nmig-configs: {{{name}: [{{devices: all, mig-enabled: false}}]}}"
+            );
+            fs::write(mount.path().join(name).join("config.yaml"), text).unwrap();
+            symlink(name, mount.path().join("..data_tmp")).unwrap();
+            fs::rename(mount.path().join("..data_tmp"), mount.path().join("..data")).unwrap();
+        };
+        let path = mount.path().join("config.yaml");
+        let mut configs = watch_config_file(path.clone());
+        wait_for(&mut configs, "cannot read").await;
+        swap("first", "v1");
+        symlink("..data/config.yaml", &path).unwrap();
+        wait_for(&mut configs, "first").await;
+        swap("broken", "v2");
+        wait_for(&mut configs, "config.yaml:1: version must be v1").await;
+        swap("second", "v1");
+        wait_for(&mut configs, "second").await;
+        fs::remove_file(&path).unwrap();
+        wait_for(&mut configs, "cannot read").await;
+    }
+}

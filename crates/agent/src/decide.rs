@@ -1,0 +1,166 @@
+//! From all that is known to a plan and its findings. Pure, and shared by the loop and `--observe`.
+
+use std::collections::BTreeMap;
+
+use gpuwright_api::Reason;
+use gpuwright_formats::mig::{MigConfigs, Selection};
+use gpuwright_model::{
+    Gpu, GpuPlan, GpuUuid, Holds, Intent, Inventory, MigMode, Plan, Refusal, Role, Verdict, join,
+};
+use gpuwright_planner::plan_gpu;
+
+use crate::report::Finding;
+use crate::saved::{Reached, Saved, Selected};
+
+/// What the Node's label and the configs ask for.
+#[derive(Clone, Copy)]
+pub(crate) enum Wish<'a> {
+    /// The Node or the configs have not been read.
+    Unknown,
+    Unlabelled,
+    Config {
+        name: &'a str,
+        configs: &'a Result<std::sync::Arc<MigConfigs>, String>,
+    },
+}
+
+pub(crate) struct Situation<'a> {
+    pub wish: Wish<'a>,
+    pub apply_edits: bool,
+    pub inventory: &'a Inventory,
+    pub holds: &'a Holds,
+    pub saved: &'a Saved,
+    pub boot_id: &'a str,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Decision {
+    /// The roles that the plan follows: the wished ones, or else the last ones reached.
+    pub intent: Intent,
+    pub plan: Plan,
+    pub findings: Vec<Finding>,
+    pub notes: Vec<String>,
+    /// What to remember.
+    pub selected: Option<Selected>,
+    pub reached: BTreeMap<GpuUuid, Reached>,
+}
+
+pub(crate) fn decide(situation: &Situation) -> Decision {
+    let Situation { saved, inventory, .. } = situation;
+    let mut decision =
+        Decision { selected: saved.selected.clone(), reached: saved.reached.clone(), ..Decision::default() };
+    decision.intent.familiar =
+        saved.reached.iter().map(|(gpu, reached)| (gpu.clone(), reached.slots.clone())).collect();
+
+    let selection = decision.select(situation);
+    let mut all_can_comply = true;
+    for gpu in &inventory.gpus {
+        let wished = selection.as_ref().map(|selection| selection.intent.role(&gpu.uuid));
+        let verdict = match wished.map(|role| decision.follow(situation, gpu, role)) {
+            Some(refused @ Verdict::Refused(_)) => {
+                all_can_comply = false;
+                decision.fall_back(situation, gpu).unwrap_or(refused)
+            }
+            Some(verdict) => verdict,
+            None => decision.fall_back(situation, gpu).unwrap_or(Verdict::Unchanged),
+        };
+        decision.plan.gpus.push(GpuPlan { index: gpu.index, uuid: gpu.uuid.clone(), verdict });
+    }
+    match selection {
+        Some(Selection { name, intent, .. }) if all_can_comply => {
+            decision.selected = Some(Selected { name, roles: intent.roles })
+        }
+        _ if matches!(situation.wish, Wish::Unlabelled) => decision.selected = None,
+        _ => {}
+    }
+    if inventory.unreadable.is_empty() && !inventory.gpus.is_empty() {
+        decision.reached.retain(|gpu, _| inventory.gpu(gpu).is_some());
+    }
+    decision
+}
+
+impl Decision {
+    fn select(&mut self, situation: &Situation) -> Option<Selection> {
+        let Wish::Config { name, configs } = situation.wish else { return None };
+        let compiled = configs
+            .clone()
+            .and_then(|all| all.select(Some(name), situation.inventory).map_err(|e| e.to_string()));
+        let mut selection =
+            compiled.map_err(|cause| self.findings.push(Finding::new(Reason::InvalidConfig, cause))).ok()?;
+        self.notes = std::mem::take(&mut selection.notes);
+
+        let before = situation
+            .saved
+            .selected
+            .as_ref()
+            .filter(|before| !situation.apply_edits && before.name == selection.name);
+        if let Some(before) = before {
+            // A GPU that was not there then has no earlier role to keep.
+            let knew = |gpu: &&Gpu| before.roles.contains_key(&gpu.uuid);
+            let edited = |gpu: &&Gpu| before.roles.get(&gpu.uuid) != selection.intent.roles.get(&gpu.uuid);
+            let edited =
+                join(situation.inventory.gpus.iter().filter(knew).filter(edited).map(|gpu| gpu.index));
+            if !edited.is_empty() {
+                let text = format!(
+                    "It was edited for GPU {edited}, and --apply-edits is off; to apply the edit, remove the label and set it again"
+                );
+                self.findings.push(Finding::new(Reason::EditNotApplied, text));
+            }
+            selection.intent.roles.extend(before.roles.clone());
+        }
+        Some(selection)
+    }
+
+    fn follow(&mut self, situation: &Situation, gpu: &Gpu, role: &Role) -> Verdict {
+        let verdict = plan_gpu(gpu, role, self.intent.familiar(&gpu.uuid), situation.holds);
+        match &verdict {
+            Verdict::Unchanged if *role == Role::AsIs => drop(self.reached.remove(&gpu.uuid)),
+            Verdict::Unchanged => self.remember(situation, gpu),
+            Verdict::Refused(refusal) => self.findings.push(refused(gpu, refusal, refusal)),
+            _ => {}
+        }
+        self.intent.roles.insert(gpu.uuid.clone(), role.clone());
+        verdict
+    }
+
+    /// With no wish that can be followed, what a GPU has lost of its last good layout is rebuilt, and nothing is
+    /// destroyed. `None` if there is nothing to rebuild.
+    fn fall_back(&mut self, situation: &Situation, gpu: &Gpu) -> Option<Verdict> {
+        let reached = situation.saved.reached.get(&gpu.uuid).filter(|reached| reached.mode == MigMode::On)?;
+        let role = Role::exactly(reached.mode, &reached.slots);
+        let verdict = plan_gpu(gpu, &role, &reached.slots, situation.holds);
+        if verdict == Verdict::Unchanged {
+            self.remember(situation, gpu);
+        } else if matches!(situation.wish, Wish::Unlabelled) && reached.boot_id == situation.boot_id {
+            // No label and no reboot: someone has taken the GPU into their own hands.
+            self.reached.remove(&gpu.uuid);
+            return None;
+        }
+        verdict.change().filter(|change| change.destroy.is_empty())?;
+        self.intent.roles.insert(gpu.uuid.clone(), role);
+        Some(verdict)
+    }
+
+    fn remember(&mut self, situation: &Situation, gpu: &Gpu) {
+        let reached = Reached { mode: gpu.mode(), slots: gpu.slots(), boot_id: situation.boot_id.to_owned() };
+        self.reached.insert(gpu.uuid.clone(), reached);
+    }
+}
+
+pub(crate) fn refused(gpu: &Gpu, refusal: &Refusal, text: impl std::fmt::Display) -> Finding {
+    let reason =
+        if matches!(refusal, Refusal::NoMig { .. }) { Reason::MigUnsupported } else { Reason::LayoutRefused };
+    Finding::on(gpu.index, reason, text)
+}
+
+/// What a GPU is on its way to, or waiting for.
+pub(crate) fn progress(plan: &GpuPlan) -> Option<Finding> {
+    match &plan.verdict {
+        Verdict::Ready(_) => Some(Finding::new(Reason::Changing, format!("GPU {} is changing", plan.index))),
+        Verdict::Blocked(_, blockers) => Some(Finding::new(
+            Reason::WaitingForHolder,
+            format!("GPU {} waits for {}", plan.index, join(blockers)),
+        )),
+        Verdict::Unchanged | Verdict::Refused(_) | Verdict::Postponed => None,
+    }
+}

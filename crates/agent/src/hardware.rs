@@ -1,0 +1,289 @@
+//! The loop's knowledge of the GPUs, and the jobs that change them. Both run beside the loop, which never waits
+//! for the driver.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpuwright_api::Reason;
+use gpuwright_machine::{Call, DriverError, Gpus, Job};
+use gpuwright_model::{DeviceId, Gpu, GpuIndex, GpuUuid, Inventory, MigMode, Role, Verdict};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+use crate::PodView;
+use crate::clients::Clients;
+use crate::decide::{Decision, progress};
+use crate::report::Finding;
+use crate::work::{Outcome, Remedy, Trouble, work};
+
+/// The driver sends no word of drift or of a process ending, so the GPUs are read this often.
+const IDLE_PERIOD: Duration = Duration::from_secs(5);
+const WAITING_PERIOD: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// For a failure that time alone is not expected to mend.
+const LAST_RESORT: Duration = Duration::from_secs(3600);
+
+enum Done {
+    Looked(Result<Inventory, DriverError>),
+    Worked(GpuUuid, Outcome),
+}
+
+struct Running {
+    job: Job,
+    superseded: watch::Sender<bool>,
+    /// Once it has ended: the first look that shows what it left.
+    shown_by: Option<u64>,
+}
+
+struct Setback {
+    role: Role,
+    trouble: Trouble,
+    attempts: u32,
+    retry_at: Instant,
+    /// The GPU's current mode. A change in it, as after a reboot, is a reason to try at once.
+    mode: MigMode,
+}
+
+pub(crate) struct Hardware {
+    gpus: Arc<dyn Gpus>,
+    clients: Arc<Clients>,
+    /// A GPU that has a job, or could not be read this time, stands here as it was before.
+    inventory: Option<Inventory>,
+    failure: Option<DriverError>,
+    tasks: JoinSet<Done>,
+    /// Looks are numbered from 1, and one runs at a time.
+    looks_begun: u64,
+    looks_ended: u64,
+    look_wanted: u64,
+    looked_at: Instant,
+    jobs: BTreeMap<GpuUuid, Running>,
+    setbacks: BTreeMap<GpuUuid, Setback>,
+}
+
+impl Hardware {
+    pub fn new(gpus: Arc<dyn Gpus>, clients: Arc<Clients>) -> Self {
+        Self {
+            gpus,
+            clients,
+            inventory: None,
+            failure: None,
+            tasks: JoinSet::new(),
+            looks_begun: 0,
+            looks_ended: 0,
+            look_wanted: 1,
+            looked_at: Instant::now(),
+            jobs: BTreeMap::new(),
+            setbacks: BTreeMap::new(),
+        }
+    }
+
+    pub fn inventory(&self) -> Option<&Inventory> {
+        self.inventory.as_ref()
+    }
+
+    /// Asks for a look that begins after now.
+    pub fn look_again(&mut self) {
+        self.look_wanted = self.looks_begun + 1;
+        self.begin_look_if_wanted();
+    }
+
+    /// Whether every look that was asked for has ended.
+    pub fn is_current(&self) -> bool {
+        self.looks_ended >= self.look_wanted
+    }
+
+    pub fn busy(&self) -> BTreeSet<GpuIndex> {
+        self.jobs.values().map(|running| running.job.gpu.index).collect()
+    }
+
+    pub fn is_working(&self) -> bool {
+        self.jobs.values().any(|running| running.shown_by.is_none())
+    }
+
+    /// Whether a job can start on a GPU: it has none, and was read at the last look.
+    pub fn is_ready(&self, gpu: &Gpu) -> bool {
+        let unreadable = self
+            .inventory
+            .iter()
+            .flat_map(|inventory| &inventory.unreadable)
+            .any(|bad| bad.index == gpu.index);
+        self.failure.is_none() && !unreadable && !self.jobs.contains_key(&gpu.uuid)
+    }
+
+    /// The GPUs whose mode change only a reboot can complete.
+    pub fn awaiting_reboot(&self) -> BTreeSet<GpuUuid> {
+        let waits = self.setbacks.iter().filter(|(_, setback)| setback.trouble.remedy == Remedy::Reboot);
+        waits.map(|(gpu, _)| gpu.clone()).collect()
+    }
+
+    pub fn start(&mut self, job: Job) {
+        let (change, uuid) = (&job.change, job.gpu.uuid.clone());
+        let (keep, destroy, create) = (change.keep.len(), change.destroy.len(), change.create.len());
+        tracing::info!(
+            "GPU {}: MIG {}, keeping {keep}, destroying {destroy}, creating {create}",
+            job.gpu.index,
+            change.mode
+        );
+        let (superseded, watcher) = watch::channel(false);
+        let work = work(self.gpus.clone(), self.clients.clone(), job.clone(), watcher);
+        self.jobs.insert(uuid.clone(), Running { job, superseded, shown_by: None });
+        self.tasks.spawn(async move { Done::Worked(uuid, work.await) });
+    }
+
+    /// Ends the waiting of every job.
+    pub fn wind_down(&self) {
+        for running in self.jobs.values() {
+            running.superseded.send_replace(true);
+        }
+    }
+
+    /// Brings a decision in line with the jobs under way and the failures so far, and adds what there is to say.
+    /// The GPUs in `rebooting` keep their verdict although they have failed, so that they are not offered.
+    pub fn temper(&mut self, decision: &mut Decision, pods: &[PodView], rebooting: &BTreeSet<GpuUuid>) {
+        let Some(inventory) = &self.inventory else { return };
+        self.setbacks.retain(|gpu, _| inventory.gpu(gpu).is_some());
+        for (plan, gpu) in decision.plan.gpus.iter_mut().zip(&inventory.gpus) {
+            let role = decision.intent.role(&gpu.uuid);
+            let is_moot = |setback: &Setback| setback.role != *role || plan.verdict.change().is_none();
+            if self.setbacks.get(&gpu.uuid).is_some_and(is_moot) {
+                self.setbacks.remove(&gpu.uuid);
+            }
+            let running = self.jobs.get(&gpu.uuid);
+            if let Some(Running { job, superseded, .. }) = running {
+                superseded.send_if_modified(|flag| job.role != *role && !std::mem::replace(flag, true));
+                plan.verdict = Verdict::Ready(job.change.clone());
+            }
+            let Some(setback) = self.setbacks.get_mut(&gpu.uuid) else {
+                decision.findings.extend(progress(plan));
+                continue;
+            };
+            let pod_has_gone = matches!(&setback.trouble.remedy, Remedy::PodGone(uid) if pods.iter().all(|pod| pod.uid != *uid));
+            if running.is_none() && (pod_has_gone || setback.mode != gpu.mode()) {
+                (setback.retry_at, setback.trouble.remedy) = (Instant::now(), Remedy::Time);
+            }
+            if rebooting.contains(&gpu.uuid) {
+                continue;
+            }
+            // The failure stays on show through the retries, so that the state does not flap.
+            decision.findings.push(setback.trouble.finding.clone());
+            if running.is_none() && Instant::now() < setback.retry_at {
+                plan.verdict = Verdict::Postponed;
+            } else if matches!(plan.verdict, Verdict::Blocked(..)) {
+                decision.findings.extend(progress(plan));
+            }
+        }
+    }
+
+    /// What is wrong with the driver or with reading the GPUs.
+    pub fn findings(&self) -> Vec<Finding> {
+        match (&self.failure, &self.inventory) {
+            (Some(error @ DriverError::NoDriver(_)), _) => vec![Finding::new(Reason::NoDriver, error)],
+            (Some(error), _) => vec![Finding::new(Reason::DriverError, error)],
+            (None, inventory) => {
+                let unreadable = inventory.iter().flat_map(|inventory| &inventory.unreadable);
+                // A GPU that is being changed is expected to read oddly.
+                let at_work = |index| {
+                    self.jobs.values().any(|run| run.job.gpu.index == index && run.shown_by.is_none())
+                };
+                unreadable
+                    .filter(|bad| !at_work(bad.index))
+                    .map(|bad| Finding::new(Reason::DriverError, bad))
+                    .collect()
+            }
+        }
+    }
+
+    /// Completes when a look or a job has ended. `waiting` shortens the time between looks. Safe to cancel.
+    pub async fn changed(&mut self, waiting: bool) {
+        loop {
+            self.begin_look_if_wanted();
+            let next_look = self.looked_at + if waiting { WAITING_PERIOD } else { IDLE_PERIOD };
+            let is_looking = self.looks_begun > self.looks_ended;
+            let done = tokio::select! {
+                biased;
+                Some(done) = self.tasks.join_next() => done,
+                () = sleep_until(next_look), if !is_looking => {
+                    self.begin_look();
+                    continue;
+                }
+            };
+            match done {
+                Ok(Done::Looked(result)) => return self.take_look(result),
+                // The loop hears of it with the look that follows.
+                Ok(Done::Worked(gpu, outcome)) => self.take_outcome(gpu, outcome),
+                Err(error) => std::panic::resume_unwind(error.into_panic()),
+            }
+        }
+    }
+
+    fn begin_look_if_wanted(&mut self) {
+        if self.looks_begun == self.looks_ended && !self.is_current() {
+            self.begin_look();
+        }
+    }
+
+    fn begin_look(&mut self) {
+        self.looks_begun += 1;
+        let gpus = self.gpus.clone();
+        let known: BTreeSet<DeviceId> =
+            self.inventory.iter().flat_map(|all| &all.gpus).flat_map(Gpu::device_ids).collect();
+        let made_by_jobs: BTreeSet<_> = self.jobs.keys().cloned().collect();
+        self.tasks.spawn(async move {
+            let result = gpus.inventory().await;
+            // Instances that someone else made, or that a crash left, may have no device nodes yet.
+            for gpu in result
+                .iter()
+                .flat_map(|inventory| &inventory.gpus)
+                .filter(|gpu| !made_by_jobs.contains(&gpu.uuid))
+            {
+                if gpu.device_ids().skip(1).any(|id| !known.contains(&id))
+                    && let Err(error) = gpus.perform(&gpu.uuid, Call::MakeDeviceNodes).await
+                {
+                    tracing::warn!("GPU {}: {error}", gpu.index);
+                }
+            }
+            Done::Looked(result)
+        });
+    }
+
+    fn take_look(&mut self, result: Result<Inventory, DriverError>) {
+        (self.looks_ended, self.looked_at) = (self.looks_begun, Instant::now());
+        self.failure = result.as_ref().err().cloned();
+        let Ok(mut fresh) = result else { return };
+        // One failed query must not take a GPU's devices from its pods.
+        let is_obscured = |gpu: &Gpu| fresh.unreadable.iter().any(|bad| bad.index == gpu.index && !bad.lost);
+        self.jobs.retain(|_, run| {
+            run.shown_by.is_none_or(|look| look > self.looks_ended) || is_obscured(&run.job.gpu)
+        });
+        let mut stale = self.inventory.take().map(|inventory| inventory.gpus).unwrap_or_default();
+        stale.retain(|gpu| self.jobs.contains_key(&gpu.uuid) || is_obscured(gpu));
+        fresh.gpus.retain(|gpu| stale.iter().all(|old| old.uuid != gpu.uuid));
+        fresh.gpus.extend(stale);
+        fresh.gpus.sort_by_key(|gpu| gpu.index);
+        self.inventory = Some(fresh);
+    }
+
+    fn take_outcome(&mut self, gpu: GpuUuid, outcome: Outcome) {
+        self.look_again();
+        let Some(Running { job, shown_by, .. }) = self.jobs.get_mut(&gpu) else { return };
+        *shown_by = Some(self.look_wanted);
+        match outcome {
+            Outcome::Done => drop(self.setbacks.remove(&gpu)),
+            Outcome::Abandoned => {}
+            Outcome::Failed(trouble) => {
+                tracing::warn!("{}", trouble.finding.text);
+                let attempts =
+                    self.setbacks.get(&gpu).map_or(1, |earlier| earlier.attempts.saturating_add(1));
+                let pause = match trouble.remedy {
+                    Remedy::Time => Duration::from_millis(500 << attempts.min(10)).min(LONGEST_BACKOFF),
+                    _ => LAST_RESORT,
+                };
+                let (role, mode) = (job.role.clone(), job.gpu.mode());
+                self.setbacks
+                    .insert(gpu, Setback { role, trouble, attempts, retry_at: Instant::now() + pause, mode });
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! MIG configs in ConfigMaps: the one that we follow, and the one that NVIDIA's MIG manager publishes.
+
+use gpuwright_formats::{Diagnostic, Source};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use kube::api::{ObjectMeta, Patch, PostParams};
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use tokio::sync::watch;
+
+use super::{Kubernetes, ours, request, watches};
+use crate::{ClusterError, Configs, config_file};
+
+const KEY: &str = "config.yaml";
+
+impl Kubernetes {
+    /// Follows the key `config.yaml`, or else the only key with MIG configs. The watch ends with its last receiver.
+    pub fn watch_configmap(&self, namespace: &str, name: &str) -> watch::Receiver<Configs> {
+        let (sender, receiver) = watch::channel::<Configs>(None);
+        let (api, fields) =
+            (Api::<ConfigMap>::namespaced(self.client.clone(), namespace), format!("metadata.name={name}"));
+        let title = format!("ConfigMap {namespace}/{name}");
+        tokio::spawn(async move {
+            let (mut listed, mut last) = (None, None);
+            let follow = watches::follow(api, fields, |event| {
+                let source = match event {
+                    Ok(Event::Init) => return listed = None,
+                    Ok(Event::InitApply(map)) => return listed = Some(map),
+                    Ok(Event::InitDone) => source(&title, listed.take()),
+                    Ok(Event::Apply(map)) => source(&title, Some(map)),
+                    Ok(Event::Delete(_)) => source(&title, None),
+                    // An outage changes nothing, but a refusal has to show on the Node.
+                    Err(watcher::Error::InitialListFailed(kube::Error::Api(status)))
+                        if status.code == 403 =>
+                    {
+                        Err(Diagnostic::error(format!("cannot read {title}: {}", status.message)))
+                    }
+                    Err(_) => return,
+                };
+                if last.replace(source.clone()).as_ref() != Some(&source) {
+                    sender.send_replace(Some(config_file::parse(source)));
+                }
+            });
+            tokio::select! {
+                () = follow => {}
+                () = sender.closed() => {}
+            }
+        });
+        receiver
+    }
+
+    /// Publishes generated configs for people to read, as `<node>-mig-config`, owned by our pod.
+    pub async fn publish_configs(
+        &self,
+        namespace: &str,
+        pod: &str,
+        text: String,
+    ) -> Result<(), ClusterError> {
+        const DOING: &str = "publishing the generated configs";
+        let owner = request(DOING, Api::<Pod>::namespaced(self.client.clone(), namespace).get(pod)).await?;
+        let name = format!("{}-mig-config", self.name);
+        let labels =
+            [("app.kubernetes.io/component", "nvidia-mig-manager"), ("nvidia.com/node-name", &self.name)];
+        let map = ConfigMap {
+            metadata: ObjectMeta {
+                name: Some(name.clone()),
+                labels: Some(labels.map(|(key, value)| (key.to_owned(), value.to_owned())).into()),
+                owner_references: Some(owner.owner_ref(&()).into_iter().collect()),
+                ..ObjectMeta::default()
+            },
+            data: Some([(KEY.to_owned(), text)].into()),
+            ..ConfigMap::default()
+        };
+        let maps = Api::namespaced(self.client.clone(), namespace);
+        match request(DOING, maps.create(&PostParams::default(), &map)).await {
+            Err(error) if error.status == Some(409) => {
+                request(DOING, maps.patch(&name, &ours(), &Patch::Merge(&map))).await
+            }
+            created => created,
+        }
+        .map(drop)
+    }
+}
+
+fn source(title: &str, map: Option<ConfigMap>) -> Result<std::sync::Arc<Source>, Diagnostic> {
+    let data =
+        map.ok_or_else(|| Diagnostic::error(format!("{title} does not exist")))?.data.unwrap_or_default();
+    let candidates: Vec<_> = data.iter().filter(|(_, text)| text.contains("mig-configs")).collect();
+    let (key, text) = match (data.get_key_value(KEY), candidates.as_slice()) {
+        (Some(entry), _) | (None, &[entry]) => entry,
+        _ => {
+            let keys = format!("its keys are: {}", gpuwright_model::join(data.keys()));
+            return Err(Diagnostic::error(format!("{title} has no key {KEY}")).help(keys));
+        }
+    };
+    Source::decode(format!("{title}[{key}]"), text.as_bytes())
+}

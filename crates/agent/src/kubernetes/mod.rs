@@ -1,0 +1,276 @@
+//! The real API server behind [`Cluster`].
+
+mod configmaps;
+mod leases;
+mod store;
+mod views;
+mod watches;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use gpuwright_api::{CONFIGURED_CONDITION, FENCE_TAINT};
+use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod};
+use k8s_openapi::api::events::v1::Event;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Client, Config};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+pub use leases::RebootTurns;
+pub use store::NodeStore;
+use watches::NodeCache;
+
+use crate::report::shorten;
+use crate::{Cluster, ClusterError, Condition, Counts, Labels, NodeView, PodView, StatusChange};
+
+/// kube puts no deadline on ordinary requests.
+const DEADLINE: Duration = Duration::from_secs(5);
+const COMPONENT: &str = "gpuwright";
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot set up the Kubernetes client: {0}; run in a pod, or set --kubeconfig")]
+pub struct ConnectError(String);
+
+pub struct Kubernetes {
+    client: Client,
+    name: String,
+    nodes: Api<Node>,
+    node: Arc<NodeCache>,
+    pods: watch::Receiver<Vec<PodView>>,
+    turns: RebootTurns,
+    _watches: JoinSet<()>,
+}
+
+impl Kubernetes {
+    /// Starts the watches. An API server that cannot be reached is no error: they keep trying.
+    pub async fn connect(
+        kubeconfig: Option<&Path>,
+        node_name: &str,
+        turns: RebootTurns,
+    ) -> Result<Self, ConnectError> {
+        let failed = |error: &dyn std::error::Error| ConnectError(with_causes(error));
+        let mut config = match kubeconfig {
+            Some(path) => {
+                let file = Kubeconfig::read_from(path).map_err(|error| failed(&error))?;
+                Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                    .await
+                    .map_err(|error| failed(&error))?
+            }
+            None => Config::infer().await.map_err(|error| failed(&error))?,
+        };
+        // The loop retries by itself, and must hear at once that a disruption budget refused an eviction.
+        config.default_retry = false;
+        let client = Client::try_from(config).map_err(|error| failed(&error))?;
+
+        let (nodes, node, (pods_sender, pods)) =
+            (Api::all(client.clone()), Arc::<NodeCache>::default(), watch::channel(Vec::new()));
+        let mut tasks = JoinSet::new();
+        tasks.spawn(watches::follow_node(nodes.clone(), node_name.to_owned(), node.clone()));
+        tasks.spawn(watches::follow_pods(Api::all(client.clone()), node_name.to_owned(), pods_sender));
+        Ok(Self { client, name: node_name.to_owned(), nodes, node, pods, turns, _watches: tasks })
+    }
+
+    async fn json_patch(&self, doing: &str, operations: Vec<Value>) -> Result<(), ClusterError> {
+        let operations = serde_json::from_value(Value::Array(operations))
+            .map_err(|error| ClusterError { message: format!("{doing} failed: {error}"), status: None })?;
+        let patched =
+            request(doing, self.nodes.patch(&self.name, &ours(), &Patch::<()>::Json(operations))).await?;
+        self.node.update(patched, false);
+        Ok(())
+    }
+
+    fn pods_in(&self, pod: &PodView) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &pod.name.namespace)
+    }
+}
+
+fn ours() -> PatchParams {
+    PatchParams { field_manager: Some(COMPONENT.to_owned()), ..PatchParams::default() }
+}
+
+fn with_causes(error: &dyn std::error::Error) -> String {
+    let text = error.to_string();
+    match error.source().map(with_causes) {
+        Some(cause) if !text.contains(&cause) => format!("{text}: {cause}"),
+        _ => text,
+    }
+}
+
+async fn request<T>(doing: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T, ClusterError> {
+    let (cause, status) = match tokio::time::timeout(DEADLINE, call).await {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(kube::Error::Api(status))) => {
+            (status.message.trim_end_matches('.').to_owned(), Some(status.code))
+        }
+        Ok(Err(error)) => (with_causes(&error), None),
+        Err(_) => (format!("the API server did not answer within {DEADLINE:?}"), None),
+    };
+    Err(ClusterError { message: format!("{doing} failed: {cause}"), status })
+}
+
+/// A pod that is gone, or was replaced by one of the same name, needs removing no more.
+fn unless_gone<T>(result: Result<T, ClusterError>) -> Result<(), ClusterError> {
+    result
+        .map(drop)
+        .or_else(|error| if matches!(error.status, Some(404 | 409)) { Ok(()) } else { Err(error) })
+}
+
+#[async_trait]
+impl Cluster for Kubernetes {
+    fn node(&self) -> watch::Receiver<Option<NodeView>> {
+        self.node.subscribe()
+    }
+
+    fn pods(&self) -> watch::Receiver<Vec<PodView>> {
+        self.pods.clone()
+    }
+
+    async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError> {
+        let here = ListParams::default().fields(&format!("spec.nodeName={}", self.name));
+        let pods =
+            request("listing the node's pods", Api::<Pod>::all(self.client.clone()).list(&here)).await?;
+        Ok(pods.iter().map(views::pod).collect())
+    }
+
+    async fn set_labels(&self, labels: &Labels, provided: &Labels) -> Result<(), ClusterError> {
+        const DOING: &str = "labelling the Node";
+        if provided.is_empty() {
+            let patch = Patch::Merge(json!({"metadata": {"labels": labels}}));
+            self.node.update(request(DOING, self.nodes.patch(&self.name, &ours(), &patch)).await?, false);
+            return Ok(());
+        }
+        let operation = |op: &'static str| move |(key, value): (&String, &String)| json!({"op": op, "path": format!("/metadata/labels/{}", key.replace('/', "~1")), "value": value});
+        self.json_patch(
+            DOING,
+            provided.iter().map(operation("test")).chain(labels.iter().map(operation("add"))).collect(),
+        )
+        .await
+    }
+
+    async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError> {
+        let quantities = |counts: &Counts| {
+            counts.iter().map(|(name, count)| (name.to_string(), count.to_string())).collect::<Value>()
+        };
+        let mut status =
+            json!({"capacity": quantities(&change.capacity), "allocatable": quantities(&change.allocatable)});
+        if let Some(Condition { ok, reason, message }) = &change.condition {
+            let now = Time(Timestamp::now());
+            let mut condition = json!({
+                "type": CONFIGURED_CONDITION,
+                "status": if *ok { "True" } else { "False" },
+                "reason": reason,
+                "message": message,
+                "lastHeartbeatTime": now,
+            });
+            if self
+                .node()
+                .borrow()
+                .as_ref()
+                .and_then(|node| node.condition.as_ref())
+                .is_none_or(|before| before.ok != *ok)
+            {
+                condition["lastTransitionTime"] = json!(now);
+            }
+            status["conditions"] = json!([condition]);
+        }
+        let patch = Patch::Strategic(json!({"status": status}));
+        self.node.update(
+            request("patching the Node's status", self.nodes.patch_status(&self.name, &ours(), &patch))
+                .await?,
+            false,
+        );
+        Ok(())
+    }
+
+    /// Taints are one list that no merge can share, so it is replaced whole, provided that nobody else just did.
+    async fn set_fence(&self, up: bool) -> Result<(), ClusterError> {
+        const ATTEMPTS: usize = 5;
+        let doing = format!("{} the taint {FENCE_TAINT}", if up { "adding" } else { "removing" });
+        let mut outcome = Ok(());
+        for _ in 0..ATTEMPTS {
+            let before = self.node.taints();
+            let mut after: Vec<_> = before
+                .iter()
+                .flatten()
+                .filter(|taint| taint.key != FENCE_TAINT)
+                .map(|taint| json!(taint))
+                .collect();
+            after.extend(up.then(|| json!({"key": FENCE_TAINT, "effect": "NoSchedule"})));
+            let test = json!({"op": "test", "path": "/spec/taints", "value": before});
+            outcome = self
+                .json_patch(&doing, vec![test, json!({"op": "add", "path": "/spec/taints", "value": after})])
+                .await;
+            if !outcome.as_ref().is_err_and(|error| matches!(error.status, Some(409 | 422))) {
+                break;
+            }
+            self.node.update(request(&doing, self.nodes.get(&self.name)).await?, false);
+        }
+        outcome
+    }
+
+    async fn publish_event(&self, condition: &Condition, warning: bool) -> Result<(), ClusterError> {
+        /// The API server's limits.
+        const MOST_NOTE_BYTES: usize = 1024;
+        const MOST_INSTANCE_BYTES: usize = 128;
+        let name = Some(self.name.clone());
+        let event = Event {
+            metadata: ObjectMeta { generate_name: Some(format!("{COMPONENT}-")), ..ObjectMeta::default() },
+            event_time: Some(MicroTime(Timestamp::now())),
+            type_: Some(if warning { "Warning" } else { "Normal" }.to_owned()),
+            action: Some("ConfigureGPUs".to_owned()),
+            reason: Some(condition.reason.clone()),
+            note: Some(shorten(condition.message.clone(), MOST_NOTE_BYTES)),
+            // `kubectl describe node` looks for events whose UID is the node's name, as the kubelet writes them.
+            regarding: Some(ObjectReference {
+                kind: Some("Node".to_owned()),
+                uid: name.clone(),
+                name,
+                ..Default::default()
+            }),
+            reporting_controller: Some(COMPONENT.to_owned()),
+            reporting_instance: Some(shorten(self.name.clone(), MOST_INSTANCE_BYTES)),
+            ..Event::default()
+        };
+        let events = Api::namespaced(self.client.clone(), "default");
+        request("publishing an Event", events.create(&PostParams::default(), &event)).await.map(drop)
+    }
+
+    async fn evict(&self, pod: &PodView) -> Result<(), ClusterError> {
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name.name, "namespace": pod.name.namespace},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        });
+        let (pods, parameters) = (self.pods_in(pod), PostParams::default());
+        let evict = pods.create_subresource::<_, Value>("eviction", &pod.name.name, &parameters, &eviction);
+        unless_gone(request(&format!("Evicting pod {}", pod.name), evict).await)
+    }
+
+    async fn delete(&self, pod: &PodView) -> Result<(), ClusterError> {
+        let this_one = DeleteParams::default()
+            .preconditions(Preconditions { uid: Some(pod.uid.clone()), resource_version: None });
+        unless_gone(
+            request(
+                &format!("deleting pod {}", pod.name),
+                self.pods_in(pod).delete(&pod.name.name, &this_one),
+            )
+            .await,
+        )
+    }
+
+    async fn take_reboot_turn(&self) -> Result<Vec<String>, ClusterError> {
+        self.turns.take(&self.client, &self.name).await
+    }
+
+    async fn end_reboot_turn(&self) -> Result<(), ClusterError> {
+        self.turns.end(&self.client, &self.name).await
+    }
+}

@@ -1,0 +1,71 @@
+//! The little that the agent needs of Nodes and Pods.
+
+use std::collections::BTreeMap;
+
+use gpuwright_api::{CONFIGURED_CONDITION, EVICT_ANNOTATION, FENCE_TAINT};
+use gpuwright_model::{PodName, ResourceName};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::ResourceExt;
+
+use crate::{Condition, Counts, NodeView, Phase, PodView};
+
+/// The API server writes 1000 as `1k`.
+fn count(Quantity(text): &Quantity) -> usize {
+    let (digits, factor) = text.strip_suffix('k').map_or((text.as_str(), 1), |digits| (digits, 1000));
+    digits.parse::<usize>().map_or(usize::MAX, |number| number.saturating_mul(factor))
+}
+
+fn counts(quantities: Option<&BTreeMap<String, Quantity>>) -> Counts {
+    quantities
+        .into_iter()
+        .flatten()
+        .filter_map(|(name, quantity)| Some((ResourceName::if_ours(name)?, count(quantity))))
+        .collect()
+}
+
+pub(super) fn node(node: &Node) -> NodeView {
+    let status = node.status.as_ref();
+    let mut conditions = status.and_then(|status| status.conditions.as_ref()).into_iter().flatten();
+    NodeView {
+        labels: node.labels().clone(),
+        evict: node.annotations().get(EVICT_ANNOTATION).map(|value| value == "true"),
+        fenced: node
+            .spec
+            .iter()
+            .flat_map(|spec| spec.taints.iter().flatten())
+            .any(|taint| taint.key == FENCE_TAINT),
+        capacity: counts(status.and_then(|status| status.capacity.as_ref())),
+        allocatable: counts(status.and_then(|status| status.allocatable.as_ref())),
+        condition: conditions.find(|condition| condition.type_ == CONFIGURED_CONDITION).map(|condition| {
+            Condition {
+                ok: condition.status == "True",
+                reason: condition.reason.clone().unwrap_or_default(),
+                message: condition.message.clone().unwrap_or_default(),
+            }
+        }),
+    }
+}
+
+pub(super) fn pod(pod: &Pod) -> PodView {
+    let containers =
+        pod.spec.iter().flat_map(|spec| spec.containers.iter().chain(spec.init_containers.iter().flatten()));
+    let limits = containers
+        .flat_map(|container| counts(container.resources.as_ref().and_then(|all| all.limits.as_ref())));
+    let is_daemon = pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
+    let selectors =
+        pod.spec.iter().filter(|_| is_daemon).flat_map(|spec| spec.node_selector.iter().flatten());
+    PodView {
+        name: PodName { namespace: pod.namespace().unwrap_or_default(), name: pod.name_any() },
+        uid: pod.uid().unwrap_or_default(),
+        phase: match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
+            Some("Succeeded" | "Failed") => Phase::Ended,
+            Some("Running") => Phase::Running,
+            _ => Phase::Pending,
+        },
+        deleting: pod.metadata.deletion_timestamp.is_some(),
+        requests: limits.filter(|(_, count)| *count > 0).map(|(name, _)| name).collect(),
+        app: pod.labels().get("app").cloned(),
+        daemon_selectors: selectors.map(|(key, _)| key.clone()).collect(),
+    }
+}

@@ -1,0 +1,212 @@
+//! The device plugin: one lasting registration for each resource in the ledger, and the kubelet's acknowledgement.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use gpuwright_kubelet::{Allocator, ContainerEdits, Endpoint, Kubelet, KubeletError, ListedDevice};
+use gpuwright_model::{DeviceId, ResourceName};
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::ledger::Ledger;
+use crate::lock;
+
+/// The kubelet can accept a registration and then never open a stream.
+const STREAM_DEADLINE: Duration = Duration::from_secs(1);
+/// Short, since a restarted kubelet kills pods whose devices are not back within a second.
+const REGISTER_PAUSE: Duration = Duration::from_millis(25);
+/// The kubelet shows a new list after 2 to 13 ms.
+const ACKNOWLEDGE_DEADLINE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+struct Shared {
+    ledger: Mutex<Ledger>,
+    /// The resources that have a stream open, and for the others the last failure.
+    links: Mutex<BTreeMap<ResourceName, Result<(), KubeletError>>>,
+    stirred: Notify,
+}
+
+impl Allocator for Shared {
+    fn prefer(
+        &self,
+        resource: &ResourceName,
+        available: &[DeviceId],
+        required: &[DeviceId],
+        size: usize,
+    ) -> Vec<DeviceId> {
+        lock(&self.ledger).prefer(resource, available, required, size)
+    }
+
+    fn allocate(&self, resource: &ResourceName, devices: &[DeviceId]) -> Result<ContainerEdits, String> {
+        self.stirred.notify_one();
+        lock(&self.ledger).allocate(resource, devices).inspect_err(|refusal| tracing::warn!("{refusal}"))
+    }
+}
+
+impl Shared {
+    fn set_link(&self, resource: &ResourceName, link: Result<(), KubeletError>) {
+        if lock(&self.links).insert(resource.clone(), link.clone()).as_ref() == Some(&link) {
+            return;
+        }
+        match link {
+            Ok(()) => {
+                tracing::info!("{resource} is registered with the kubelet");
+                lock(&self.ledger).stirred = Some(Instant::now());
+            }
+            Err(error) => tracing::warn!("{resource} is not registered: {error}"),
+        }
+        self.stirred.notify_one();
+    }
+}
+
+/// How the kubelet's view compares with the ledger.
+#[derive(Default)]
+pub(crate) struct Acknowledgement {
+    /// The resources with an open stream.
+    pub streaming: BTreeSet<ResourceName>,
+    /// Those of them whose Healthy devices the kubelet has exactly.
+    pub current: BTreeSet<ResourceName>,
+    /// The hardware that the kubelet would still hand out, under any name. `None` if it does not answer.
+    pub on_offer: Option<BTreeSet<DeviceId>>,
+    /// Why some resource is not current.
+    pub problem: Option<String>,
+}
+
+pub(crate) struct Plugin {
+    pub kubelet: Arc<dyn Kubelet>,
+    shared: Arc<Shared>,
+    registered: BTreeSet<ResourceName>,
+    registrations: JoinSet<()>,
+}
+
+impl Plugin {
+    pub fn new(kubelet: Arc<dyn Kubelet>) -> Self {
+        Self { kubelet, shared: Arc::default(), registered: BTreeSet::new(), registrations: JoinSet::new() }
+    }
+
+    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        lock(&self.shared.ledger)
+    }
+
+    /// Completes after an `Allocate`, or when a stream opens or closes.
+    pub async fn stirred(&self) {
+        self.shared.stirred.notified().await;
+    }
+
+    pub fn has_unregistered(&self) -> bool {
+        self.ledger().resources.len() > self.registered.len()
+    }
+
+    pub fn register_new(&mut self) {
+        let mut ledger = lock(&self.shared.ledger);
+        let before = self.registered.len();
+        for (name, resource) in &ledger.resources {
+            if self.registered.insert(name.clone()) {
+                let task = stay_registered(
+                    self.kubelet.clone(),
+                    self.shared.clone(),
+                    name.clone(),
+                    resource.subscribe(),
+                );
+                self.registrations.spawn(task);
+            }
+        }
+        if self.registered.len() > before {
+            ledger.stirred = Some(Instant::now());
+        }
+    }
+
+    pub async fn close(&mut self) {
+        self.registrations.shutdown().await;
+        lock(&self.shared.links).clear();
+    }
+
+    /// Waits, briefly and only if a list has just changed, until the kubelet has every list.
+    pub async fn acknowledgement(&self) -> Acknowledgement {
+        let mut pause = Duration::from_millis(2);
+        loop {
+            let seen = self.compare().await;
+            let is_fresh = self.ledger().stirred.is_some_and(|at| at.elapsed() < ACKNOWLEDGE_DEADLINE);
+            if seen.problem.is_none() || !is_fresh {
+                return seen;
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(40));
+        }
+    }
+
+    async fn compare(&self) -> Acknowledgement {
+        let answer = self.kubelet.allocatable().await;
+        let mut seen = Acknowledgement {
+            on_offer: answer
+                .as_ref()
+                .ok()
+                .map(|all| all.values().flatten().map(DeviceId::physical).collect()),
+            problem: answer.as_ref().err().map(KubeletError::to_string),
+            ..Acknowledgement::default()
+        };
+        let links = lock(&self.shared.links).clone();
+        for (name, resource) in &self.ledger().resources {
+            let is_current = || {
+                answer
+                    .as_ref()
+                    .is_ok_and(|all| all.get(name).cloned().unwrap_or_default() == resource.healthy())
+            };
+            let problem = match links.get(name) {
+                Some(Err(error)) => error.to_string(),
+                None => format!("the kubelet has not yet opened the stream of {name}"),
+                Some(Ok(())) => {
+                    seen.streaming.insert(name.clone());
+                    if is_current() {
+                        seen.current.insert(name.clone());
+                        continue;
+                    }
+                    format!(
+                        "the kubelet has not taken our list of {name}; is another device plugin offering it?"
+                    )
+                }
+            };
+            seen.problem.get_or_insert(problem);
+        }
+        seen
+    }
+}
+
+/// Registers again whenever no stream is open. That alone repairs a kubelet restart, a late kubelet, and the race
+/// in which the kubelet closes a new registration in place of the old one.
+async fn stay_registered(
+    kubelet: Arc<dyn Kubelet>,
+    shared: Arc<Shared>,
+    resource: ResourceName,
+    devices: watch::Receiver<Vec<ListedDevice>>,
+) {
+    loop {
+        let (streams, mut open) = watch::channel(0);
+        let endpoint = Endpoint {
+            resource: resource.clone(),
+            allocator: shared.clone(),
+            devices: devices.clone(),
+            streams,
+        };
+        let follow_stream = async {
+            if !timeout(STREAM_DEADLINE, open.wait_for(|count| *count > 0))
+                .await
+                .is_ok_and(|opened| opened.is_ok())
+            {
+                return KubeletError("the kubelet did not open a stream".to_owned());
+            }
+            shared.set_link(&resource, Ok(()));
+            drop(open.wait_for(|count| *count == 0).await);
+            KubeletError("the kubelet closed the stream".to_owned())
+        };
+        let failure = tokio::select! {
+            biased;
+            failure = kubelet.serve(endpoint) => failure,
+            failure = follow_stream => failure,
+        };
+        shared.set_link(&resource, Err(failure));
+        sleep(REGISTER_PAUSE).await;
+    }
+}

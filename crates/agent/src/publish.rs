@@ -1,0 +1,147 @@
+//! Writes to the Node, and only what differs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL, MigState, SIMULATED_LABEL};
+use tokio::task::JoinSet;
+
+use crate::ledger::Ledger;
+use crate::plugin::Acknowledgement;
+use crate::report::Report;
+use crate::{Cluster, ClusterError, Condition, Labels, NodeView, StatusChange};
+
+/// The counts that the Node should have and does not.
+///
+/// A count may fall at any time, but rises only after the kubelet has the list: a pod that is bound earlier
+/// fails, or even runs without its device.
+pub(crate) fn counts(ledger: &Ledger, seen: &Acknowledgement, node: &NodeView) -> StatusChange {
+    let mut change = StatusChange::default();
+    for name in node.allocatable.keys().chain(ledger.resources.keys()) {
+        let published = node.allocatable.get(name).copied();
+        let allocatable = match ledger.resources.get(name) {
+            Some(resource) if seen.current.contains(name) => {
+                change.capacity.insert(name.clone(), resource.capacity());
+                resource.allocatable()
+            }
+            Some(resource) if seen.streaming.contains(name) => {
+                resource.allocatable().min(published.unwrap_or(0))
+            }
+            _ => 0,
+        };
+        change.allocatable.insert(name.clone(), allocatable);
+    }
+    let differs =
+        |now: &BTreeMap<_, usize>, name: &_, count: &mut usize| now.get(name).copied().unwrap_or(0) != *count;
+    change.capacity.retain(|name, count| differs(&node.capacity, name, count));
+    change.allocatable.retain(|name, count| differs(&node.allocatable, name, count));
+    change
+}
+
+pub(crate) struct Publisher {
+    cluster: Arc<dyn Cluster>,
+    simulated: bool,
+    /// As NVIDIA's MIG manager, we may have a role that covers the Node but not its status.
+    status_is_optional: bool,
+    status_is_forbidden: bool,
+    /// The last condition that was logged and sent as an Event.
+    announced: Option<Condition>,
+    last_error: Option<ClusterError>,
+    events: JoinSet<()>,
+}
+
+impl Publisher {
+    pub fn new(cluster: Arc<dyn Cluster>, simulated: bool, status_is_optional: bool) -> Self {
+        let (announced, last_error, events) = Default::default();
+        Self {
+            cluster,
+            simulated,
+            status_is_optional,
+            status_is_forbidden: false,
+            announced,
+            last_error,
+            events,
+        }
+    }
+
+    fn node(&self) -> NodeView {
+        self.cluster.node().borrow().clone().unwrap_or_default()
+    }
+
+    /// Logs an error once, however often it repeats.
+    pub fn succeeded(&mut self, result: Result<(), ClusterError>) -> bool {
+        let Err(error) = result else { return true };
+        if self.last_error.as_ref() != Some(&error) {
+            tracing::warn!("{error}");
+        }
+        self.last_error = Some(error);
+        false
+    }
+
+    /// Writes the counts, and the condition if there is a report, in one patch.
+    pub async fn status(&mut self, mut change: StatusChange, report: Option<&Report>) -> bool {
+        let published = self.node().condition;
+        change.condition =
+            report.map(Report::condition).filter(|condition| Some(condition) != published.as_ref());
+        if change == StatusChange::default() {
+            return true;
+        }
+        if !self.status_is_forbidden {
+            let result = self.cluster.set_status(&change).await;
+            self.status_is_forbidden =
+                self.status_is_optional && result.as_ref().is_err_and(ClusterError::is_forbidden);
+            if !self.succeeded(result) && !self.status_is_forbidden {
+                return false;
+            }
+        }
+        if let Some((condition, report)) = change.condition.zip(report) {
+            self.announce(condition, report.state() == MigState::Failed);
+        }
+        true
+    }
+
+    fn announce(&mut self, condition: Condition, warning: bool) {
+        if self.announced.replace(condition.clone()).as_ref() == Some(&condition) {
+            return;
+        }
+        tracing::info!("{}: {}", condition.reason, condition.message);
+        while self.events.try_join_next().is_some() {}
+        let cluster = self.cluster.clone();
+        self.events.spawn(async move {
+            if let Err(error) = cluster.publish_event(&condition, warning).await {
+                tracing::debug!("{error}");
+            }
+        });
+    }
+
+    pub async fn labels(&mut self, report: &Report) -> bool {
+        let node = self.node();
+        let mut labels = Labels::new();
+        if report.config.is_some() || node.state().is_some() {
+            labels.insert(MIG_STATE_LABEL.to_owned(), report.state().as_str().to_owned());
+        }
+        if self.simulated || node.label(SIMULATED_LABEL).is_some() {
+            labels.insert(SIMULATED_LABEL.to_owned(), self.simulated.to_string());
+        }
+        labels.retain(|key, value| node.label(key) != Some(value));
+        if labels.is_empty() {
+            return true;
+        }
+        // Someone may have chosen another config this very moment, and must not read our `success` as theirs.
+        let about = report.config.iter().filter(|_| report.state() == MigState::Success);
+        let provided = about.map(|name| (MIG_CONFIG_LABEL.to_owned(), name.clone())).collect();
+        let result = self.cluster.set_labels(&labels, &provided).await;
+        self.succeeded(result)
+    }
+
+    /// `success` is the last thing written and the first thing taken back. Returns whether all was written.
+    pub async fn report(&mut self, counts: StatusChange, report: &Report) -> bool {
+        let is_success = report.state() == MigState::Success;
+        let retracted = is_success
+            || self.node().state() != Some(MigState::Success.as_str())
+            || self.labels(report).await;
+        let written = self.status(counts, Some(report)).await;
+        let labelled = (written || !is_success) && retracted && self.labels(report).await;
+        labelled && written
+    }
+}

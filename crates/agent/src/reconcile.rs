@@ -1,0 +1,502 @@
+//! The loop. Each pass compares what is wanted with what is there and takes the steps that are safe now, in the
+//! order that `docs/mig-changes.md` explains: fence, withdraw, acknowledge, seal, change, list, publish.
+//!
+//! No pass depends on the one before it having finished, so a crash at any point costs only time.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpuwright_api::{MIG_CONFIG_LABEL, MigState, Reason};
+use gpuwright_machine::{Job, Reset};
+use gpuwright_model::{DeviceId, Gpu, Holds, Inventory, Offer, Verdict, join};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::clients::Clients;
+use crate::comeback::Comeback;
+use crate::decide::{Decision, Situation, Wish, decide};
+use crate::eviction::Evictions;
+use crate::hardware::Hardware;
+use crate::holders::Survey;
+use crate::plugin::{Acknowledgement, Plugin};
+use crate::publish::{Publisher, counts};
+use crate::reboot::Reboot;
+use crate::report::{Finding, Report};
+use crate::saved::Journal;
+use crate::{Configs, Duty, NodeView, PodView, Seams, Settings, StatusChange, fence};
+
+/// How long a restarted agent waits for the API server before it serves from its saved state.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// Within Kubernetes' default grace period of 30 s, with room for the fence.
+const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(20);
+
+/// Runs a node until `shutdown` completes, and then leaves it so that no pod is lost.
+pub async fn run(seams: Seams, settings: Settings, shutdown: impl Future<Output = ()>) {
+    let mut shutdown = std::pin::pin!(shutdown);
+    let journal = tokio::select! {
+        biased;
+        () = &mut shutdown => return,
+        journal = Journal::open(seams.store.clone()) => Arc::new(journal),
+    };
+    let mut agent = Agent::new(seams, settings, journal);
+    loop {
+        let settled = agent.pass().await;
+        tokio::select! {
+            biased;
+            () = &mut shutdown => return agent.shut_down().await,
+            () = agent.news(settled) => {}
+        }
+    }
+}
+
+/// The world at one moment, and what follows from it.
+struct Assessment {
+    /// `None` until both the Node and the configs have been read.
+    node: Option<NodeView>,
+    inventory: Inventory,
+    boot_id: String,
+    holds: Holds,
+    decision: Decision,
+    offer: Offer,
+}
+
+struct Agent {
+    seams: Seams,
+    settings: Settings,
+    node: watch::Receiver<Option<NodeView>>,
+    pods: watch::Receiver<Vec<PodView>>,
+    journal: Arc<Journal>,
+    clients: Arc<Clients>,
+    hardware: Hardware,
+    plugin: Option<Plugin>,
+    survey: Survey,
+    publisher: Publisher,
+    comeback: Comeback,
+    evictions: Evictions,
+    reboot: Reboot,
+    started: Instant,
+    last_news: Instant,
+    /// The label and the configs that the GPUs were last looked at for.
+    wished: (Option<String>, Configs),
+    reached: Option<String>,
+    fenced_at: Option<Instant>,
+    /// Why the last fence did not hold, and when it was given up.
+    fence_failure: Option<(String, Instant)>,
+    save_failure: Option<String>,
+}
+
+impl Agent {
+    fn new(seams: Seams, settings: Settings, journal: Arc<Journal>) -> Self {
+        let clients = Arc::new(Clients::new(seams.clone(), settings.clone(), journal.clone()));
+        let plugin = match &seams.duty {
+            Duty::Agent(kubelet) => Some(Plugin::new(kubelet.clone())),
+            Duty::MigManager(_) => None,
+        };
+        Self {
+            node: seams.cluster.node(),
+            pods: seams.cluster.pods(),
+            hardware: Hardware::new(seams.gpus.clone(), clients.clone()),
+            survey: Survey::default(),
+            publisher: Publisher::new(seams.cluster.clone(), settings.simulated, plugin.is_none()),
+            comeback: Comeback::new(clients.clone()),
+            evictions: Evictions::default(),
+            reboot: Reboot::new(seams.clone(), journal.clone(), settings.reboot),
+            started: Instant::now(),
+            last_news: Instant::now(),
+            wished: (None, None),
+            reached: None,
+            fenced_at: None,
+            fence_failure: None,
+            save_failure: None,
+            plugin,
+            clients,
+            journal,
+            settings,
+            seams,
+        }
+    }
+
+    /// Waits for a reason to make another pass. The kubelet announces nothing, so while anything is under way it
+    /// is polled: often just after an event, and then less and less.
+    async fn news(&mut self, settled: bool) {
+        let pause = (self.last_news.elapsed() / 2).clamp(Duration::from_millis(20), Duration::from_secs(1));
+        let stirred = async {
+            match &self.plugin {
+                Some(plugin) => plugin.stirred().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.hardware.changed(!settled) => return,
+            () = self.comeback.ended() => {}
+            Ok(()) = self.node.changed() => {}
+            Ok(()) = self.seams.configs.changed() => {}
+            Ok(()) = self.pods.changed() => {
+                // The process that a change is waiting for may have ended with its pod.
+                if !settled {
+                    self.hardware.look_again();
+                }
+            }
+            () = stirred => {}
+            () = sleep(pause), if !settled => return,
+        }
+        self.last_news = Instant::now();
+    }
+
+    /// Returns whether the node is settled, so that only an event or the next look can bring more to do.
+    async fn pass(&mut self) -> bool {
+        let Some(mut now) = self.assess().await else { return self.report_without_gpus().await };
+        if now.node.is_some() && self.reboot.mind_turn(&now.inventory, &now.holds).await {
+            return false;
+        }
+        self.register(&now).await;
+        if let Some(behind_fence) = self.withdraw(&now).await {
+            now = behind_fence;
+        }
+        let seen = self.acknowledge().await;
+        self.start_jobs(&now, &seen);
+        let rebooting = self.reboot.wants_to_begin()
+            && self.seal_node(&now, &seen)
+            && self.reboot.commit(&now.boot_id).await;
+
+        let report = self.report(&now, &seen);
+        // `success` rests on a reading of the hardware that began after the wish was made.
+        let is_premature = report.state() == MigState::Success && !self.hardware.is_current();
+        let published =
+            now.node.is_some() && self.publish(&seen, Some(&report).filter(|_| !is_premature)).await;
+        let succeeded = published && !is_premature && report.state() == MigState::Success;
+        self.remember(&now, succeeded).await;
+        if rebooting {
+            self.persist(report.config.as_deref()).await;
+            self.reboot.request().await;
+            self.hardware.look_again();
+        }
+        if published && self.may_evict(&now) {
+            let pods = self.pods.borrow().clone();
+            self.evictions.advance(self.seams.cluster.as_ref(), &now.decision.plan, &pods).await;
+        }
+        if succeeded {
+            self.celebrate(report.config).await;
+        }
+        succeeded && self.plugin.as_ref().is_none_or(|plugin| !plugin.ledger().is_unsettled())
+    }
+
+    /// Reads the holds, decides, and lists whatever needs no fence. `None` while too little is known.
+    async fn assess(&mut self) -> Option<Assessment> {
+        if let Some(plugin) = &self.plugin {
+            self.survey.take(plugin.kubelet.as_ref()).await;
+        }
+        self.assess_surveyed()
+    }
+
+    fn assess_surveyed(&mut self) -> Option<Assessment> {
+        let configs = self.seams.configs.borrow_and_update().clone();
+        let node = self.node.borrow_and_update().clone().filter(|_| configs.is_some());
+        let pods = self.pods.borrow_and_update().clone();
+        let saved = self.journal.get();
+        let label = node.as_ref().and_then(NodeView::config);
+        self.notice(label, &configs);
+        let wish = match (&node, label.zip(configs.as_ref())) {
+            (_, Some((name, configs))) => Wish::Config { name, configs },
+            (Some(_), None) => Wish::Unlabelled,
+            (None, None) if saved.format > 0 && self.started.elapsed() >= PATIENCE => Wish::Unknown,
+            (None, None) => return None,
+        };
+        let inventory = self.hardware.inventory()?.clone();
+        let boot_id = self.seams.power.boot_id();
+
+        let mut holds = Holds::of_processes(&inventory.gpus);
+        self.survey.add_to(&mut holds, &pods);
+        if let Some(plugin) = &self.plugin {
+            plugin.ledger().account_for_grants(
+                &self.survey.in_use,
+                self.survey.asked.unwrap_or(self.started),
+                &mut holds,
+            );
+        }
+        let apply_edits = self.settings.apply_edits;
+        let mut decision = decide(&Situation {
+            wish,
+            apply_edits,
+            inventory: &inventory,
+            holds: &holds,
+            saved: &saved,
+            boot_id: &boot_id,
+        });
+        let no_reboot =
+            self.reboot.review(&self.hardware.awaiting_reboot(), &inventory, &decision.intent, &boot_id);
+        decision.notes.extend(no_reboot);
+        self.hardware.temper(&mut decision, &pods, &self.reboot.gpus());
+
+        let mut offer = gpuwright_planner::offer(&inventory, &decision.plan, self.settings.strategy, &holds);
+        if self.reboot.is_draining() {
+            offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
+        }
+        if let Some(plugin) = &self.plugin {
+            let mut ledger = plugin.ledger();
+            ledger.follow(&offer, &holds, &self.hardware.busy());
+            if self.survey.wants_refresh(ledger.is_unsettled()) {
+                ledger.resend();
+            }
+        }
+        Some(Assessment { node, inventory, boot_id, holds, decision, offer })
+    }
+
+    fn notice(&mut self, label: Option<&str>, configs: &Configs) {
+        if self.wished.0.as_deref() == label && self.wished.1 == *configs {
+            return;
+        }
+        if let Some(name) = label.filter(|name| self.wished.0.as_deref() != Some(name)) {
+            tracing::info!("Updating to MIG config: {name}");
+        }
+        (self.wished, self.reached, self.fence_failure) =
+            ((label.map(str::to_owned), configs.clone()), None, None);
+        if self.hardware.inventory().is_some() {
+            self.hardware.look_again();
+        }
+    }
+
+    async fn report_without_gpus(&mut self) -> bool {
+        let (node, mut findings) = (self.node.borrow().clone(), self.hardware.findings());
+        let Some(node) = node.filter(|_| !findings.is_empty()) else { return false };
+        findings.extend(self.comeback.advance(true));
+        let report = Report { config: node.config().map(str::to_owned), findings, notes: Vec::new() };
+        self.publish(&Acknowledgement::default(), Some(&report)).await;
+        false
+    }
+
+    /// The Node may still promise devices of an earlier agent that are no longer on our lists. That promise is
+    /// taken back before the kubelet is given lists to admit pods by.
+    async fn register(&mut self, now: &Assessment) {
+        let Some(plugin) = self.plugin.as_mut().filter(|plugin| plugin.has_unregistered()) else { return };
+        if let Some(node) = &now.node {
+            let seen = Acknowledgement {
+                streaming: plugin.ledger().resources.keys().cloned().collect(),
+                ..Default::default()
+            };
+            let lowered = counts(&plugin.ledger(), &seen, node);
+            // Pods of a restarting kubelet depend on a prompt registration, so a slow API server does not delay it.
+            drop(timeout(fence::SCHEDULER_LAG, self.publisher.status(lowered, None)).await);
+        }
+        plugin.register_new();
+    }
+
+    /// Withdraws, behind the fence, the free devices that have to go. Returns what was decided there.
+    async fn withdraw(&mut self, now: &Assessment) -> Option<Assessment> {
+        let resources = self.plugin.as_ref()?.ledger().exposed();
+        if resources.is_empty() {
+            self.fence_failure = None;
+        }
+        // A failed fence is followed by as long a pause, so that other pods get their turn.
+        let is_resting = self.fence_failure.as_ref().is_some_and(|(_, at)| at.elapsed() < fence::LONGEST);
+        if resources.is_empty() || is_resting || now.node.is_none() || self.survey.blind.is_some() {
+            return None;
+        }
+        let report = self.report(now, &Acknowledgement::default());
+        if let Err(cause) = self.raise_fence(&resources, Some(&report)).await {
+            self.fence_failure = Some((cause, Instant::now()));
+            return None;
+        }
+        self.fence_failure = None;
+        let behind_fence = self.assess_surveyed()?;
+        let plugin = self.plugin.as_mut()?;
+        plugin.ledger().withdraw(&resources);
+        plugin.register_new();
+        Some(behind_fence)
+    }
+
+    /// Once this succeeds, no pod that asks for `resources` is on its way to the kubelet.
+    async fn raise_fence(
+        &mut self,
+        resources: &BTreeSet<gpuwright_model::ResourceName>,
+        report: Option<&Report>,
+    ) -> Result<(), String> {
+        let Some(plugin) = &self.plugin else { return Ok(()) };
+        let cluster = self.seams.cluster.as_ref();
+        cluster.set_fence(true).await.map_err(|error| error.to_string())?;
+        let raised = *self.fenced_at.insert(Instant::now());
+        if let Some(report) = report {
+            self.publisher.report(StatusChange::default(), report).await;
+        }
+        tokio::time::sleep_until(raised + fence::SCHEDULER_LAG).await;
+        fence::settle(cluster, plugin.kubelet.as_ref(), &mut self.survey, resources, raised + fence::LONGEST)
+            .await
+    }
+
+    async fn acknowledge(&self) -> Acknowledgement {
+        let Some(plugin) = &self.plugin else { return Acknowledgement::default() };
+        let seen = plugin.acknowledgement().await;
+        seen.current.iter().for_each(|resource| plugin.ledger().drop_gone(resource));
+        seen
+    }
+
+    /// Confirms that the kubelet neither offers nor has given out these devices, and makes sure that it cannot.
+    fn seal(&self, devices: &[DeviceId], seen: &Acknowledgement) -> bool {
+        let Some(plugin) = self.plugin.as_ref().filter(|_| !devices.is_empty()) else { return true };
+        let is_off_offer =
+            seen.on_offer.as_ref().is_some_and(|offered| devices.iter().all(|id| !offered.contains(id)));
+        self.survey.blind.is_none() && is_off_offer && plugin.ledger().seal(devices)
+    }
+
+    fn seal_node(&self, now: &Assessment, seen: &Acknowledgement) -> bool {
+        let devices: Vec<_> = now.inventory.gpus.iter().flat_map(Gpu::device_ids).collect();
+        let is_idle =
+            self.hardware.busy().is_empty() && !devices.iter().any(|device| now.holds.is_held(device));
+        is_idle && !self.comeback.is_running() && self.seal(&devices, seen)
+    }
+
+    fn start_jobs(&mut self, now: &Assessment, seen: &Acknowledgement) {
+        if self.comeback.is_running() || self.reboot.is_draining() {
+            return;
+        }
+        let (Decision { intent, plan, .. }, rebooting) = (&now.decision, self.reboot.gpus());
+        for gpu in now.inventory.gpus.iter().filter(|gpu| !rebooting.contains(&gpu.uuid)) {
+            if let Verdict::Ready(change) = plan.verdict(&gpu.uuid)
+                && self.hardware.is_ready(gpu)
+                && self.seal(&gpuwright_planner::disturbed(gpu, change), seen)
+            {
+                let (role, familiar) = (intent.role(&gpu.uuid).clone(), intent.familiar(&gpu.uuid).to_vec());
+                self.hardware.start(Job {
+                    gpu: gpu.clone(),
+                    role,
+                    familiar,
+                    change: change.clone(),
+                    reset: Reset::IfNeeded,
+                });
+            }
+        }
+    }
+
+    fn report(&mut self, now: &Assessment, seen: &Acknowledgement) -> Report {
+        let Assessment { decision, offer, holds, .. } = now;
+        let mut findings = [decision.findings.clone(), self.hardware.findings()].concat();
+        findings.extend(self.reboot.finding(&now.inventory, holds));
+        findings.extend(self.comeback.advance(!self.hardware.is_working()));
+        if self.plugin.is_some() {
+            findings.extend(
+                offer.mismatch.iter().map(|mismatch| Finding::new(Reason::StrategyMismatch, mismatch)),
+            );
+            let problem =
+                self.survey.blind.as_ref().map(ToString::to_string).or_else(|| seen.problem.clone());
+            findings.extend(problem.map(|problem| Finding::new(Reason::WaitingForKubelet, problem)));
+            let unfenced = self
+                .fence_failure
+                .iter()
+                .map(|(cause, _)| format!("Devices cannot be withdrawn yet: {cause}"));
+            findings.extend(unfenced.map(|text| Finding::new(Reason::WaitingForKubelet, text)));
+        }
+        if self.plugin.is_some() && findings.is_empty() {
+            // All that can be left is hardware that a pod holds under an earlier name.
+            let outgoing = offer.resources.values().flatten().filter(|device| device.outgoing);
+            let holders: BTreeSet<_> =
+                outgoing.flat_map(|device| holds.holders(&device.id.physical())).collect();
+            let text =
+                format!("Some devices get their new resource name after the end of {}", join(&holders));
+            findings.extend((!holders.is_empty()).then(|| Finding::new(Reason::WaitingForHolder, text)));
+        }
+        let mut notes =
+            [decision.notes.clone(), self.evictions.notes(&decision.plan, &self.pods.borrow())].concat();
+        notes.extend(self.clients.note());
+        Report { config: now.node.as_ref().and_then(NodeView::config).map(str::to_owned), findings, notes }
+    }
+
+    /// Patches the status, and only then lifts the fence, an earlier agent's included.
+    async fn publish(&mut self, seen: &Acknowledgement, report: Option<&Report>) -> bool {
+        let node = self.node.borrow().clone().unwrap_or_default();
+        let change =
+            self.plugin.as_ref().map(|plugin| counts(&plugin.ledger(), seen, &node)).unwrap_or_default();
+        let mut written = true;
+        let mut change = Some(change);
+        if node.fenced {
+            written = self.publisher.status(change.take().unwrap_or_default(), None).await;
+            if written || self.fenced_at.get_or_insert_with(Instant::now).elapsed() >= fence::LONGEST {
+                let lifted = self.seams.cluster.set_fence(false).await;
+                written &= self.publisher.succeeded(lifted);
+            }
+        } else {
+            self.fenced_at = None;
+        }
+        match report.filter(|report| written || report.state() != MigState::Success) {
+            Some(report) => self.publisher.report(change.unwrap_or_default(), report).await && written,
+            None => self.publisher.status(change.unwrap_or_default(), None).await && written,
+        }
+    }
+
+    fn may_evict(&self, now: &Assessment) -> bool {
+        let is_drained = self.plugin.as_ref().is_some_and(|plugin| plugin.ledger().exposed().is_empty());
+        is_drained && now.node.as_ref().and_then(|node| node.evict).unwrap_or(self.settings.evict)
+    }
+
+    async fn remember(&mut self, now: &Assessment, succeeded: bool) {
+        // A GPU with a job stands in the inventory as it was before, which is nothing to remember it by.
+        let is_steady = now.node.is_some() && self.hardware.busy().is_empty();
+        let update = self.journal.update(|saved| {
+            (saved.selected, saved.reached) = (now.decision.selected.clone(), now.decision.reached.clone());
+            saved.reboot.take_if(|_| succeeded);
+        });
+        let failure = if is_steady { update.await.err() } else { return };
+        if let Some(cause) = failure.as_ref().filter(|_| failure != self.save_failure) {
+            tracing::warn!("layouts will not be remembered: {cause}");
+        }
+        self.save_failure = failure;
+    }
+
+    async fn persist(&self, config: Option<&str>) {
+        if let (Duty::MigManager(chores), Some(name)) = (&self.seams.duty, config) {
+            chores.persist(name).await;
+        }
+    }
+
+    /// NVIDIA's MIG manager logs these lines, and people's scripts wait for them.
+    async fn celebrate(&mut self, config: Option<String>) {
+        let Some(name) = config.filter(|name| self.reached.as_ref() != Some(name)) else { return };
+        self.persist(Some(&name)).await;
+        tracing::info!("Successfully updated to MIG config: {name}");
+        tracing::info!("Waiting for change to '{MIG_CONFIG_LABEL}' label");
+        self.reached = Some(name);
+    }
+
+    /// Closing a stream withdraws all of its devices at once, so it needs the fence as any withdrawal does.
+    async fn shut_down(mut self) {
+        self.hardware.wind_down();
+        let finish = async {
+            while self.hardware.is_working() {
+                self.hardware.changed(false).await;
+            }
+            if self.comeback.advance(true).is_some() && self.comeback.is_running() {
+                self.comeback.ended().await;
+            }
+        };
+        drop(timeout(SHUTDOWN_DEADLINE, finish).await);
+
+        let Some(plugin) = self.plugin.as_ref().filter(|_| self.node.borrow().is_some()) else { return };
+        let resources: BTreeSet<_> = plugin.ledger().resources.keys().cloned().collect();
+        if resources.is_empty() {
+            return;
+        }
+        if let Err(cause) = self.raise_fence(&resources, None).await {
+            tracing::warn!("stopping without a fence: {cause}");
+        }
+        let Some(plugin) = &mut self.plugin else { return };
+        plugin.close().await;
+        // Until the kubelet has noticed, its next status tick would bring the counts back. If it never says so,
+        // a successor has registered, and the counts and the fence are that one's to look after.
+        let noticed = async {
+            while plugin
+                .kubelet
+                .allocatable()
+                .await
+                .is_ok_and(|all| resources.iter().any(|name| all.contains_key(name)))
+            {
+                sleep(Duration::from_millis(10)).await;
+            }
+        };
+        if timeout(PATIENCE, noticed).await.is_ok() {
+            self.publish(&Acknowledgement::default(), None).await;
+        } else {
+            drop(self.seams.cluster.set_fence(false).await);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! What the node says about itself. Every part of the loop adds findings, and they become one condition here.
+
+use gpuwright_api::{MigState, Reason};
+use gpuwright_model::GpuIndex;
+
+use crate::Condition;
+
+/// Enough for eight GPUs with a holder each, and small enough to read.
+const MOST_MESSAGE_BYTES: usize = 4000;
+
+/// One way in which the node is not as declared.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Finding {
+    pub reason: Reason,
+    pub text: String,
+}
+
+impl Finding {
+    pub fn new(reason: Reason, text: impl ToString) -> Self {
+        Self { reason, text: text.to_string() }
+    }
+
+    pub fn on(gpu: GpuIndex, reason: Reason, text: impl std::fmt::Display) -> Self {
+        Self::new(reason, format!("GPU {gpu}: {text}"))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Report {
+    /// The value of the config label that this is about.
+    pub config: Option<String>,
+    pub findings: Vec<Finding>,
+    /// Worth saying, and no obstacle to `success`.
+    pub notes: Vec<String>,
+}
+
+impl Report {
+    pub fn reason(&self) -> Reason {
+        self.findings.iter().map(|finding| finding.reason).max().unwrap_or(Reason::Configured)
+    }
+
+    pub fn state(&self) -> MigState {
+        self.reason().state()
+    }
+
+    pub fn condition(&self) -> Condition {
+        let mut findings: Vec<_> = self.findings.iter().collect();
+        findings.sort_by_key(|finding| std::cmp::Reverse(finding.reason));
+        let opening = match (&self.config, findings.is_empty()) {
+            (Some(name), true) => Some(format!("MIG config {name:?} is applied")),
+            (Some(name), false) => Some(format!("MIG config {name:?} is not applied")),
+            (None, true) => Some("No MIG config is selected, so the GPUs stay as they are".to_owned()),
+            (None, false) => None,
+        };
+        let details = findings.iter().map(|finding| &finding.text).chain(&self.notes);
+        let message = opening.iter().chain(details).map(String::as_str).collect::<Vec<_>>().join(". ");
+        let (ok, reason) = (findings.is_empty(), self.reason().as_str().to_owned());
+        Condition { ok, reason, message: shorten(message, MOST_MESSAGE_BYTES) }
+    }
+}
+
+pub(crate) fn shorten(mut text: String, most_bytes: usize) -> String {
+    if text.len() > most_bytes {
+        text.truncate(text.floor_char_boundary(most_bytes - '…'.len_utf8()));
+        text.push('…');
+    }
+    text
+}

@@ -1,0 +1,204 @@
+//! What the agent remembers across restarts. None of it is ever evidence about the hardware.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use gpuwright_model::{GpuUuid, MigMode, Role, Slot};
+use serde::{Deserialize, Serialize};
+
+use crate::lock;
+
+const FORMAT: u32 = 1;
+
+/// Keeps one small document.
+#[async_trait]
+pub trait Store: Send + Sync {
+    async fn load(&self) -> Result<Option<Vec<u8>>, String>;
+
+    /// The document must survive a power cut once this returns.
+    async fn save(&self, document: Vec<u8>) -> Result<(), String>;
+
+    /// Moves an unreadable document out of the way, and says where to.
+    async fn set_aside(&self) -> Result<String, String>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Saved {
+    /// `FORMAT` once the Node has been read; 0 on a node that has never served.
+    pub format: u32,
+    /// The last config that every GPU could have, as it read then.
+    pub selected: Option<Selected>,
+    /// Each GPU as it was when it last had its role.
+    pub reached: BTreeMap<GpuUuid, Reached>,
+    /// Written before each unit is stopped.
+    pub stopped_units: Vec<String>,
+    pub chores_due: bool,
+    pub reboot: Option<RebootMarker>,
+    pub has_reboot_turn: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Selected {
+    pub name: String,
+    pub roles: BTreeMap<GpuUuid, Role>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Reached {
+    pub mode: MigMode,
+    pub slots: Vec<Slot>,
+    pub boot_id: String,
+}
+
+/// The one reboot that a wish gets.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RebootMarker {
+    pub roles: BTreeMap<GpuUuid, Role>,
+    /// The boot in which it was asked for.
+    pub boot_id: String,
+}
+
+/// The saved state, shared by the loop and its jobs.
+pub(crate) struct Journal {
+    store: Arc<dyn Store>,
+    saved: Mutex<Saved>,
+    writing: tokio::sync::Mutex<()>,
+}
+
+impl Journal {
+    pub async fn open(store: Arc<dyn Store>) -> Self {
+        let parse = |document: Vec<u8>| match serde_json::from_slice::<Saved>(&document) {
+            Ok(saved) if saved.format == FORMAT => Ok(saved),
+            Ok(saved) => {
+                Err(format!("it has format {}, and this gpuwright reads format {FORMAT}", saved.format))
+            }
+            Err(error) => Err(error.to_string()),
+        };
+        let saved = match store.load().await.and_then(|document| document.map(parse).transpose()) {
+            Ok(saved) => saved.unwrap_or_default(),
+            Err(cause) => {
+                let outcome =
+                    store.set_aside().await.map_or_else(|error| error, |place| format!("it is now {place}"));
+                tracing::warn!("starting without the saved state, which cannot be read: {cause}; {outcome}");
+                Saved::default()
+            }
+        };
+        Self { store, saved: Mutex::new(saved), writing: tokio::sync::Mutex::default() }
+    }
+
+    pub fn get(&self) -> Saved {
+        lock(&self.saved).clone()
+    }
+
+    /// Writes only if something changed. A change that could not be written is not remembered either.
+    pub async fn update(&self, change: impl FnOnce(&mut Saved)) -> Result<(), String> {
+        let _one_writer = self.writing.lock().await;
+        let mut next = Saved { format: FORMAT, ..self.get() };
+        change(&mut next);
+        if next != *lock(&self.saved) {
+            self.store.save(serde_json::to_vec(&next).map_err(|error| error.to_string())?).await?;
+            *lock(&self.saved) = next;
+        }
+        Ok(())
+    }
+}
+
+pub struct FileStore {
+    folder: PathBuf,
+    path: PathBuf,
+}
+
+impl FileStore {
+    pub fn new(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), path: folder.join("state.json") }
+    }
+}
+
+#[async_trait]
+impl Store for FileStore {
+    async fn load(&self) -> Result<Option<Vec<u8>>, String> {
+        match std::fs::read(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => read.map(Some).map_err(|error| format!("{}: {error}", self.path.display())),
+        }
+    }
+
+    async fn save(&self, document: Vec<u8>) -> Result<(), String> {
+        let (folder, path) = (self.folder.clone(), self.path.clone());
+        let write = move || {
+            std::fs::create_dir_all(folder).and_then(|()| gpuwright_machine::replace_file(&path, &document))
+        };
+        let written = tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| Err(error.into()));
+        written.map_err(|error| {
+            format!("cannot write {}: {error}; set --state-dir to a writable folder", self.path.display())
+        })
+    }
+
+    async fn set_aside(&self) -> Result<String, String> {
+        let aside = self.path.with_extension("json.damaged");
+        std::fs::rename(&self.path, &aside).map_err(|error| format!("it cannot be moved either: {error}"))?;
+        Ok(aside.display().to_string())
+    }
+}
+
+/// For a simulated machine that does not outlive the process either.
+#[derive(Default)]
+pub struct MemoryStore(Mutex<Option<Vec<u8>>>);
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn load(&self) -> Result<Option<Vec<u8>>, String> {
+        Ok(lock(&self.0).clone())
+    }
+
+    async fn save(&self, document: Vec<u8>) -> Result<(), String> {
+        *lock(&self.0) = Some(document);
+        Ok(())
+    }
+
+    async fn set_aside(&self) -> Result<String, String> {
+        lock(&self.0).take();
+        Ok("forgotten".to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_damaged_or_newer_file_is_set_aside_whole() {
+        for content in ["{\"format\": 1, \"reach", "{\"format\": 2}", "[]x"] {
+            let folder = tempfile::tempdir().unwrap();
+            std::fs::write(folder.path().join("state.json"), content).unwrap();
+            let journal = Journal::open(Arc::new(FileStore::new(folder.path()))).await;
+            assert_eq!(journal.get(), Saved::default());
+            journal.update(|saved| saved.chores_due = true).await.unwrap();
+            assert_eq!(std::fs::read_to_string(folder.path().join("state.json.damaged")).unwrap(), content);
+        }
+    }
+
+    /// This text stays as it is. A new format adds a test of its own.
+    #[tokio::test]
+    async fn format_1_opens_whole() {
+        let stored = serde_json::json!({
+            "format": 1,
+            "selected": {"name": "team", "roles": {
+                "GPU-a": {"mig": {"layout": {"1c.3g.40gb": 1}}}, "GPU-b": "whole", "GPU-c": {"mig": {"preset": "balanced"}}
+            }},
+            "reached": {"GPU-a": {"mode": "on", "boot_id": "b1", "slots": [{
+                "profile": "3g.40gb", "placement": {"start": 4, "size": 4}, "compute": [{"start": 0, "slices": 1, "profile": 0}]
+            }]}},
+            "stopped_units": ["nvsm.service"],
+            "chores_due": true,
+            "reboot": {"roles": {"GPU-b": {"mig": {"preset": {"fill": "1g.5gb"}}}}, "boot_id": "b1"},
+            "has_reboot_turn": true
+        });
+        let store = Arc::new(MemoryStore(Mutex::new(Some(stored.to_string().into_bytes()))));
+        assert_eq!(serde_json::to_value(Journal::open(store).await.get()).unwrap(), stored);
+    }
+}

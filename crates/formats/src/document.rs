@@ -1,0 +1,175 @@
+//! Finds the files in a file: bare, or wrapped in the ConfigMaps of a manifest.
+
+use std::sync::Arc;
+
+use crate::yaml::{self, Budget, Node, Parsed};
+use crate::{Diagnostic, Invalid, Source};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    MigConfigs,
+    Hooks,
+    Clients,
+    Checkpoint,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::MigConfigs, Self::Hooks, Self::Clients, Self::Checkpoint];
+
+    /// The top-level key that gives a file away.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::MigConfigs => "mig-configs",
+            Self::Hooks => "hooks",
+            Self::Clients => "systemd-services",
+            Self::Checkpoint => "MigState",
+        }
+    }
+
+    /// The ConfigMap key under which NVIDIA's components expect it.
+    fn usual_name(self) -> &'static str {
+        match self {
+            Self::MigConfigs => "config.yaml",
+            Self::Hooks => "hooks.yaml",
+            Self::Clients => "clients.yaml",
+            Self::Checkpoint => "checkpoint.json",
+        }
+    }
+
+    /// By its key, or by a misspelling of that, so that the format's own reader can point at it.
+    fn of(root: &Node) -> Option<Self> {
+        let keys = || root.map().unwrap_or_default().iter().filter_map(|(key, _)| key.text());
+        let exact = Self::ALL.into_iter().find(|kind| root.get(kind.key()).is_some());
+        exact.or_else(|| Self::ALL.into_iter().find(|kind| crate::closest(kind.key(), keys()).is_some()))
+    }
+}
+
+#[derive(Debug)]
+pub struct Document {
+    /// `None` if it is nothing that we read.
+    pub kind: Option<Kind>,
+    /// Its key in a ConfigMap, or `None` if it is bare.
+    pub key: Option<String>,
+    pub(crate) parsed: Parsed,
+}
+
+impl Document {
+    fn new(parsed: Parsed, key: Option<&str>, source: &Source) -> Self {
+        let kind = match &parsed {
+            Ok((root, _)) => Kind::of(root),
+            Err(_) => Kind::ALL.into_iter().find(|kind| {
+                key == Some(kind.usual_name()) || source.text.contains(&format!("{}:", kind.key()))
+            }),
+        };
+        Self { kind, key: key.map(str::to_owned), parsed }
+    }
+
+    /// Why it is not even YAML.
+    pub fn syntax_error(&self) -> Option<&Diagnostic> {
+        self.parsed.as_ref().err()
+    }
+
+    /// The root of a file whose original reader checks neither its version nor its keys.
+    pub(crate) fn lenient_root(&self, kind: Kind) -> Result<(Node, Vec<Diagnostic>), Invalid> {
+        let (root, mut found) = self.parsed.clone()?;
+        if root.map().is_none() {
+            return Err(root.expected("the file", &format!("a map with the key {}", kind.key())).into());
+        }
+        found.extend(root.ignored_keys(&["version", kind.key()]));
+        let version = root.get("version").filter(|version| version.text() != Some("v1"));
+        found.extend(version.map(|version| version.warning("this version is unknown, and is read as v1")));
+        Ok((root, found))
+    }
+
+    fn diagnostic(&self, diagnostic: Diagnostic) -> Diagnostic {
+        diagnostic.at(self
+            .parsed
+            .as_ref()
+            .map_or_else(|error| error.location.clone(), |(root, _)| Some(root.location())))
+    }
+
+    /// The one document of a kind in `source`. Warnings about others that are passed over go with it.
+    pub(crate) fn only(source: &Arc<Source>, kind: Kind) -> Result<Self, Invalid> {
+        let (mut found, others): (Vec<_>, Vec<_>) =
+            documents(source).into_iter().partition(|doc| doc.kind == Some(kind));
+        let is_usual = |document: &Self| document.key.as_deref() == Some(kind.usual_name());
+        if found.len() > 1 && found.iter().any(|document| document.key.is_some()) {
+            if found.iter().filter(|document| is_usual(document)).count() != 1 {
+                let error =
+                    Diagnostic::error(format!("{} holds several files with {}", source.name, kind.key()));
+                let help = format!("keep one of them, or give exactly one the key {}", kind.usual_name());
+                return Err(found[1].diagnostic(error.help(help)).into());
+            }
+            found.sort_by_key(|document| !is_usual(document));
+        }
+        let mut found = found.into_iter();
+        let Some(mut first) = found.next() else { return Self::fallback(source, kind, others) };
+        if let Ok((_, warnings)) = &mut first.parsed {
+            let ignored = Diagnostic::warning(format!(
+                "only one document with {} is read, and it is not this one",
+                kind.key()
+            ));
+            warnings.extend(found.map(|document| document.diagnostic(ignored.clone())));
+        }
+        Ok(first)
+    }
+
+    /// A lone bare document is handed to the format's reader anyway, which says best what it lacks.
+    fn fallback(source: &Source, kind: Kind, mut others: Vec<Self>) -> Result<Self, Invalid> {
+        if let Some(error) =
+            others.iter().filter(|document| document.key.is_none()).find_map(Self::syntax_error)
+        {
+            return Err(error.clone().into());
+        }
+        let problem = match others.as_slice() {
+            [only] if only.key.is_none() => return Ok(others.remove(0)),
+            [] if source.text.trim().is_empty() => "is empty".to_owned(),
+            _ => format!("has no document with the key {}", kind.key()),
+        };
+        let help = format!("it should hold that file, bare or under a ConfigMap's key {}", kind.usual_name());
+        Err(Diagnostic::error(format!("{} {problem}", source.name)).help(help).into())
+    }
+}
+
+/// Every document, with each ConfigMap, also inside a `List`, replaced by the files in it.
+pub fn documents(source: &Arc<Source>) -> Vec<Document> {
+    let (mut budget, mut found) = (Budget::default(), Vec::new());
+    for parsed in yaml::parse(source, &mut budget) {
+        match &parsed {
+            Ok((root, _)) if root.get("apiVersion").is_some() && root.get("kind").is_some() => {
+                unwrap(root, &mut budget, &mut found);
+            }
+            _ => found.push(Document::new(parsed, None, source)),
+        }
+    }
+    found
+}
+
+fn unwrap(object: &Node, budget: &mut Budget, found: &mut Vec<Document>) {
+    for item in object.get("items").and_then(Node::list).unwrap_or_default() {
+        unwrap(item, budget, found);
+    }
+    // The items of a ConfigMapList carry no kind.
+    if object.get("kind").is_some_and(|kind| kind.text() != Some("ConfigMap")) {
+        return;
+    }
+    for (key, value) in object.get("data").and_then(Node::map).unwrap_or_default() {
+        let name = key.text().unwrap_or_default();
+        match value.embedded(name) {
+            Some(source) => {
+                let files = yaml::parse(&source, budget).into_iter();
+                found.extend(files.map(|parsed| Document::new(parsed, Some(name), &source)));
+            }
+            None => {
+                let error = key
+                    .error(format!("the ConfigMap's value for {name:?} must be text"))
+                    .help("put | after the colon");
+                found.push(Document {
+                    kind: Kind::of(value),
+                    key: Some(name.to_owned()),
+                    parsed: Err(error),
+                });
+            }
+        }
+    }
+}

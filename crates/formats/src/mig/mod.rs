@@ -1,0 +1,128 @@
+//! nvidia-mig-parted's config file, version v1, and the configs that stand in for it when there is none.
+
+mod export;
+mod generated;
+mod intent;
+mod parse;
+mod write;
+
+use std::collections::BTreeMap;
+
+use gpuwright_model::{Gpu, Inventory, Layout, PciId};
+
+pub use export::{NothingToGenerate, export, generate};
+pub use intent::Selection;
+pub use write::Printable;
+
+use crate::{Diagnostic, Invalid, Location, Severity};
+
+/// Where configs come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MigConfigs {
+    File(ConfigFile),
+    /// `all-disabled`, `all-enabled`, `all-balanced` and `all-<profile>`, from the hardware.
+    Generated,
+}
+
+impl MigConfigs {
+    /// Compiles one config for these GPUs. The name may be left out of a file that holds only one.
+    pub fn select(&self, name: Option<&str>, inventory: &Inventory) -> Result<Selection, Invalid> {
+        match self {
+            Self::File(file) => {
+                let (name, config) = file.select(name)?;
+                config.compile(name, inventory)
+            }
+            Self::Generated => generated::select(name, inventory),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ConfigFile {
+    /// A broken config spoils only itself.
+    pub configs: BTreeMap<String, Result<Config, Invalid>>,
+    pub warnings: Vec<Diagnostic>,
+    /// NVIDIA's parser turns an unquoted name such as `off` into `false`, and scripts select it by that.
+    aliases: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// `None` matches every GPU. An empty list, left by filters that do not parse, matches none.
+    pub filters: Option<Vec<Filter>>,
+    /// GPU indices; `None` is `all`.
+    pub devices: Option<Vec<i64>>,
+    /// `None` is MIG off.
+    pub layout: Option<Layout>,
+    pub location: Option<Location>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Filter {
+    pub id: PciId,
+    pub subsystem: Option<PciId>,
+}
+
+impl Entry {
+    pub fn covers(&self, gpu: &Gpu) -> bool {
+        let passes = |filter: &Filter| {
+            filter.id == gpu.pci_id && filter.subsystem.is_none_or(|id| id == gpu.pci_subsystem)
+        };
+        self.filters.as_ref().is_none_or(|filters| filters.iter().any(passes))
+            && self.devices.as_ref().is_none_or(|indices| indices.contains(&gpu.index.0.into()))
+    }
+}
+
+impl ConfigFile {
+    /// A config with its name, if it exists and is valid.
+    pub fn select(&self, name: Option<&str>) -> Result<(&str, &Config), Invalid> {
+        let found = match name {
+            Some(name) => self
+                .configs
+                .get_key_value(name)
+                .or_else(|| self.configs.get_key_value(self.aliases.get(name)?)),
+            None => self.configs.first_key_value().filter(|_| self.configs.len() == 1),
+        };
+        let (name, config) =
+            found.ok_or_else(|| not_present(name, self.configs.keys().map(String::as_str).collect()))?;
+        Ok((name, config.as_ref().map_err(Invalid::clone)?))
+    }
+
+    /// What is worth saying about the file when only `selected` has to be valid.
+    pub fn warnings_beside(&self, selected: Option<&str>) -> Vec<Diagnostic> {
+        let others =
+            self.configs.iter().filter(|(name, _)| selected.is_some_and(|selected| selected != *name));
+        let faults = others.filter_map(|(name, config)| Some((name, config.as_ref().err()?)));
+        let demoted = faults.flat_map(|(name, invalid)| {
+            invalid.0.iter().cloned().map(move |fault| Diagnostic {
+                severity: Severity::Warning,
+                message: format!("in config {name:?}, which is not selected: {}", fault.message),
+                ..fault
+            })
+        });
+        self.warnings.iter().cloned().chain(demoted).collect()
+    }
+}
+
+fn not_present(name: Option<&str>, choices: Vec<&str>) -> Diagnostic {
+    /// NVIDIA's default file has about seventy.
+    const MOST_LISTED: usize = 100;
+    let mut list =
+        gpuwright_model::join(choices.iter().take(MOST_LISTED).map(|choice| choice.escape_debug()));
+    if choices.len() > MOST_LISTED {
+        list += &format!(" and {} more", choices.len() - MOST_LISTED);
+    }
+    let Some(name) = name else {
+        return Diagnostic::error("no config is selected")
+            .help(format!("name one with --selected-config: {list}"));
+    };
+    let guess =
+        crate::closest(name, choices).map_or(String::new(), |meant| format!("did you mean {meant:?}? "));
+    Diagnostic::error(format!("selected mig-config not present: {}", name.escape_debug()))
+        .help(format!("{guess}the configs are {list}").replace("? the", "? The"))
+}

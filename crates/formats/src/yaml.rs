@@ -1,0 +1,345 @@
+//! YAML and JSON as a tree that remembers its lines. This is the only module that knows the parser.
+//!
+//! A tree instead of serde, because one bad config must not hide the others, every fault is to be reported in one
+//! run, and scalars must be typed by YAML 1.1, as NVIDIA's Go programs type them.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use granit_parser::{Event, Marker, Parser, ScalarStyle};
+
+use crate::diagnostic::Span;
+use crate::{Diagnostic, Location, Severity, Source};
+
+const MOST_DEPTH: usize = 64;
+/// Counted with aliases expanded, which is what stops an alias bomb. A thousand configs take about 15,000.
+const MOST_VALUES: usize = 500_000;
+const MOST_EXPANDED_BYTES: usize = 16 << 20;
+
+/// What is left of the limits, across a file and the files inside it.
+pub(crate) struct Budget {
+    values: usize,
+    bytes: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { values: MOST_VALUES, bytes: MOST_EXPANDED_BYTES }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    value: Value,
+    source: Arc<Source>,
+    span: Span,
+}
+
+#[derive(Clone, Debug)]
+enum Value {
+    Scalar(Rc<str>, Style),
+    List(Rc<[Node]>),
+    /// With merges resolved, and only the last of a repeated key.
+    Map(Rc<[(Node, Node)]>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Style {
+    /// Its type follows from its spelling.
+    Plain,
+    /// A `|` block, whose lines are lines of the file.
+    Literal,
+    Quoted,
+}
+
+impl Node {
+    pub fn location(&self) -> Location {
+        Location { source: self.source.clone(), span: self.span }
+    }
+
+    pub fn error(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic::error(message).at(self.location())
+    }
+
+    pub fn warning(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic::warning(message).at(self.location())
+    }
+
+    /// An error that says what was expected here and what stands here instead.
+    pub fn expected(&self, what: &str, kind: &str) -> Diagnostic {
+        let found = match &self.value {
+            Value::List(_) => "a list".to_owned(),
+            Value::Map(_) => "a map".to_owned(),
+            _ if self.is_null() => "empty".to_owned(),
+            Value::Scalar(text, Style::Plain) => text.chars().take(60).flat_map(char::escape_debug).collect(),
+            Value::Scalar(text, _) => format!("the text {:?}", text.chars().take(60).collect::<String>()),
+        };
+        self.error(format!("{what} must be {kind}, not {found}"))
+    }
+
+    /// Any scalar, as it was written.
+    pub fn text(&self) -> Option<&str> {
+        if let Value::Scalar(text, _) = &self.value { Some(text) } else { None }
+    }
+
+    fn plain(&self) -> Option<&str> {
+        if let Value::Scalar(text, Style::Plain) = &self.value { Some(text) } else { None }
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self.plain(), Some("" | "~" | "null" | "Null" | "NULL"))
+    }
+
+    pub fn boolean(&self) -> Option<bool> {
+        match self.plain()? {
+            "true" | "True" | "TRUE" | "yes" | "Yes" | "YES" | "y" | "Y" | "on" | "On" | "ON" => Some(true),
+            "false" | "False" | "FALSE" | "no" | "No" | "NO" | "n" | "N" | "off" | "Off" | "OFF" => {
+                Some(false)
+            }
+            _ => None,
+        }
+    }
+
+    /// Also `0x2`, `010` (octal), `1_000` and `1.0`.
+    pub fn integer(&self) -> Option<i64> {
+        let text = self.plain()?.replace('_', "");
+        let (sign, digits) =
+            text.strip_prefix('-').map_or((1, text.strip_prefix('+').unwrap_or(&text)), |rest| (-1, rest));
+        let (radix, digits) = match digits.split_at_checked(2) {
+            Some(("0x" | "0X", rest)) => (16, rest),
+            Some(("0o", rest)) => (8, rest),
+            Some(("0b", rest)) => (2, rest),
+            _ if digits.contains('.') => (10, digits.trim_end_matches('0').strip_suffix('.')?),
+            _ if digits.starts_with('0') && !digits.contains(['8', '9']) => (8, digits),
+            _ => (10, digits),
+        };
+        Some(sign * i64::try_from(u64::from_str_radix(digits, radix).ok()?).ok()?)
+    }
+
+    pub fn list(&self) -> Option<&[Node]> {
+        if let Value::List(items) = &self.value { Some(items) } else { None }
+    }
+
+    pub fn map(&self) -> Option<&[(Node, Node)]> {
+        if let Value::Map(pairs) = &self.value { Some(pairs) } else { None }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Node> {
+        self.map()?.iter().find(|(name, _)| name.text() == Some(key)).map(|(_, value)| value)
+    }
+
+    /// The value of a key, unless it is absent or null.
+    pub fn given(&self, key: &str) -> Option<&Node> {
+        self.get(key).filter(|value| !value.is_null())
+    }
+
+    /// An error for each key that is not `known`, with the likely spelling.
+    pub fn unknown_keys<'a>(&'a self, known: &'a [&str]) -> impl Iterator<Item = Diagnostic> + 'a {
+        let keys =
+            self.map().unwrap_or_default().iter().map(|(key, _)| (key, key.text().unwrap_or_default()));
+        keys.filter(|(_, name)| !known.contains(name)).map(|(key, name)| {
+            key.error(format!("unknown key {name:?}")).help(
+                match crate::closest(name, known.iter().copied()) {
+                    Some(meant) => format!("did you mean {meant:?}?"),
+                    None => format!("the keys here are {}", known.join(", ")),
+                },
+            )
+        })
+    }
+
+    /// The same as warnings, for formats whose original reader drops such keys.
+    pub fn ignored_keys<'a>(&'a self, known: &'a [&str]) -> impl Iterator<Item = Diagnostic> + 'a {
+        self.unknown_keys(known).map(|error| Diagnostic { severity: Severity::Warning, ..error })
+    }
+
+    /// The items of the list under `key`. There are none if it is absent or null.
+    pub fn items(&self, key: &str, found: &mut Vec<Diagnostic>) -> &[Node] {
+        let Some(value) = self.given(key) else { return &[] };
+        value.list().unwrap_or_else(|| {
+            found.push(value.expected(key, "a list").help("start each item with \"- \""));
+            &[]
+        })
+    }
+
+    /// A scalar as a file of its own, under the outer file's line numbers where those can be kept.
+    pub fn embedded(&self, key: &str) -> Option<Arc<Source>> {
+        let Value::Scalar(text, style) = &self.value else { return None };
+        let outer = &self.source;
+        let (name, first_line) = if *style == Style::Literal {
+            let blank_lines = text.len() - text.trim_start_matches('\n').len();
+            (outer.name.clone(), self.location().line().saturating_sub(blank_lines).max(1))
+        } else {
+            (format!("{}[{}]", outer.name, key.escape_debug()), 1)
+        };
+        Some(Arc::new(Source { name, text: text.to_string(), first_line }))
+    }
+}
+
+/// One YAML document, with warnings about repeated keys.
+pub(crate) type Parsed = Result<(Node, Vec<Diagnostic>), Diagnostic>;
+
+/// The documents that are not empty. If there is an error, it is the last item.
+pub(crate) fn parse(source: &Arc<Source>, budget: &mut Budget) -> Vec<Parsed> {
+    let mut builder =
+        Builder { source, budget, open: Vec::new(), anchors: HashMap::new(), warnings: Vec::new() };
+    let mut documents = Vec::new();
+    for item in Parser::new_from_str(&source.text) {
+        let finished = match item {
+            Ok((event, span)) => builder.take(event, span_of(&span.start, &span.end)),
+            Err(error) => Err(builder
+                .error(span_of(error.marker(), error.marker()), format!("not valid YAML: {}", error.info()))),
+        };
+        match finished {
+            Ok(Some(root)) if !root.is_null() => {
+                documents.push(Ok((root, std::mem::take(&mut builder.warnings))))
+            }
+            Ok(_) => {}
+            Err(error) => {
+                documents.push(Err(error));
+                break;
+            }
+        }
+    }
+    documents
+}
+
+fn span_of(start: &Marker, end: &Marker) -> Span {
+    let offset = |marker: &Marker| marker.byte_offset().unwrap_or(marker.index());
+    Span { line: start.line().max(1), start: offset(start), end: offset(end) }
+}
+
+/// A node with what it amounts to once aliases are expanded.
+#[derive(Clone)]
+struct Measured {
+    node: Node,
+    values: usize,
+    bytes: usize,
+    depth: usize,
+}
+
+struct Open {
+    is_map: bool,
+    anchor: usize,
+    span: Span,
+    children: Vec<Measured>,
+}
+
+struct Builder<'a> {
+    source: &'a Arc<Source>,
+    budget: &'a mut Budget,
+    open: Vec<Open>,
+    anchors: HashMap<usize, Measured>,
+    warnings: Vec<Diagnostic>,
+}
+
+impl Builder<'_> {
+    fn error(&self, span: Span, message: String) -> Diagnostic {
+        Diagnostic::error(message).at(Location { source: self.source.clone(), span })
+    }
+
+    fn spend(&mut self, span: Span, values: usize, bytes: usize, depth: usize) -> Result<(), Diagnostic> {
+        if self.open.len() + depth > MOST_DEPTH {
+            return Err(self.error(span, format!("this is nested deeper than the limit of {MOST_DEPTH}")));
+        }
+        let Some((values, bytes)) =
+            self.budget.values.checked_sub(values).zip(self.budget.bytes.checked_sub(bytes))
+        else {
+            let limit = format!("{MOST_VALUES} values or {} MiB", MOST_EXPANDED_BYTES >> 20);
+            return Err(
+                self.error(span, format!("with its aliases expanded, the file exceeds the limit of {limit}"))
+            );
+        };
+        *self.budget = Budget { values, bytes };
+        Ok(())
+    }
+
+    /// Returns a document's root once it is complete.
+    fn take(&mut self, event: Event, span: Span) -> Result<Option<Node>, Diagnostic> {
+        let (done, anchor) = match event {
+            Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
+                self.spend(span, 1, 0, 1)?;
+                let is_map = matches!(event, Event::MappingStart { .. });
+                self.open.push(Open { is_map, anchor: anchor_id, span, children: Vec::new() });
+                return Ok(None);
+            }
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
+                let Some(open) = self.open.pop() else { return Ok(None) };
+                let anchor = open.anchor;
+                (self.close(open)?, anchor)
+            }
+            Event::Scalar { value, style, anchor_id, tag, .. } => {
+                self.spend(span, 1, value.len(), 0)?;
+                let style = match style {
+                    ScalarStyle::Plain { .. }
+                        if !tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str")) =>
+                    {
+                        Style::Plain
+                    }
+                    ScalarStyle::Literal { .. } => Style::Literal,
+                    _ => Style::Quoted,
+                };
+                let scalar = Value::Scalar(value.as_ref().into(), style);
+                let node = Node { value: scalar, source: self.source.clone(), span };
+                (Measured { node, values: 1, bytes: value.len(), depth: 0 }, anchor_id)
+            }
+            Event::Alias { anchor_id, .. } => {
+                let endless =
+                    || self.error(span, "this alias refers to something that contains it".to_owned());
+                let target = self.anchors.get(&anchor_id).cloned().ok_or_else(endless)?;
+                self.spend(span, target.values, target.bytes, target.depth)?;
+                (target, 0)
+            }
+            _ => return Ok(None),
+        };
+        if anchor != 0 {
+            self.anchors.insert(anchor, done.clone());
+        }
+        match self.open.last_mut() {
+            Some(parent) => parent.children.push(done),
+            None => return Ok(Some(done.node)),
+        }
+        Ok(None)
+    }
+
+    fn close(&mut self, open: Open) -> Result<Measured, Diagnostic> {
+        let values = 1 + open.children.iter().map(|child| child.values).sum::<usize>();
+        let bytes = open.children.iter().map(|child| child.bytes).sum();
+        let depth = 1 + open.children.iter().map(|child| child.depth).max().unwrap_or(0);
+        let children: Vec<_> = open.children.into_iter().map(|child| child.node).collect();
+        let value = if open.is_map {
+            Value::Map(self.pairs(&children)?.into())
+        } else {
+            Value::List(children.into())
+        };
+        Ok(Measured {
+            node: Node { value, source: self.source.clone(), span: open.span },
+            values,
+            bytes,
+            depth,
+        })
+    }
+
+    fn pairs(&mut self, children: &[Node]) -> Result<Vec<(Node, Node)>, Diagnostic> {
+        let (mut pairs, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        for [key, value] in children.as_chunks().0.iter().rev() {
+            let name = key.text().ok_or_else(|| key.expected("a key", "text"))?;
+            if key.plain() == Some("<<") {
+                for map in value.list().unwrap_or(std::slice::from_ref(value)) {
+                    merged.extend(map.map().ok_or_else(|| map.expected("what << merges", "a map"))?);
+                }
+            } else if seen.insert(name) {
+                pairs.push((key.clone(), value.clone()));
+            } else {
+                let warning =
+                    key.warning(format!("{name:?} is given again further down, and the last one wins"));
+                self.warnings.push(warning.help("remove one of them"));
+            }
+        }
+        pairs.reverse();
+        pairs.extend(
+            merged.into_iter().filter(|(key, _)| seen.insert(key.text().unwrap_or_default())).cloned(),
+        );
+        Ok(pairs)
+    }
+}

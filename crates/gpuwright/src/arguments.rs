@@ -1,0 +1,66 @@
+//! Reads the command line as the Go programs that gpuwright stands in for do.
+
+use std::ffi::OsString;
+
+use clap::{Arg, ArgAction, Command, Parser};
+
+use crate::output::Exit;
+
+pub fn parse<T: Parser>() -> Result<T, clap::Error> {
+    let command = lenient(T::command());
+    let arguments: Vec<_> = std::env::args_os().map(|argument| with_two_dashes(&command, argument)).collect();
+    T::from_arg_matches(&command.try_get_matches_from(arguments)?)
+}
+
+/// Prints help, the version, or a complaint. As with NVIDIA's programs, a complaint is exit 1.
+pub fn usage(error: clap::Error) -> anyhow::Error {
+    let _ = error.print();
+    Exit(error.use_stderr().into()).into()
+}
+
+fn lenient(command: Command) -> Command {
+    let adapt = |mut argument: Arg| {
+        // Manifests often set a variable to "" to mean that it is not set.
+        if argument.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty()) {
+            argument = argument.env(None);
+        }
+        if !matches!(argument.get_action(), ArgAction::SetTrue) {
+            return argument;
+        }
+        let default = argument.get_default_values().first().cloned().unwrap_or("false".into());
+        let switch = argument.action(ArgAction::Set).num_args(0..=1).require_equals(true).value_name("BOOL");
+        switch
+            .value_parser(go_bool)
+            .default_missing_value("true")
+            .hide_default_value(default == "false")
+            .default_value(default)
+    };
+    command.args_override_self(true).mut_args(adapt).mut_subcommands(lenient)
+}
+
+fn go_bool(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
+        _ => Err("write true or false"),
+    }
+}
+
+/// Go takes `-config-file` for `--config-file`.
+fn with_two_dashes(command: &Command, argument: OsString) -> OsString {
+    fn knows(command: &Command, name: &str) -> bool {
+        command.get_arguments().any(|known| known.get_long() == Some(name))
+            || command.get_subcommands().any(|inner| knows(inner, name))
+    }
+    match argument.to_str() {
+        Some(text)
+            if text
+                .strip_prefix('-')
+                .and_then(|rest| rest.split('=').next())
+                .is_some_and(|name| knows(command, name)) =>
+        {
+            format!("-{text}").into()
+        }
+        _ => argument,
+    }
+}

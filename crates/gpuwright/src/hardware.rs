@@ -1,0 +1,139 @@
+//! The flags that say which GPUs a command works on: the machine's own, or simulated ones.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use gpuwright_formats::{Invalid, Source};
+use gpuwright_machine::{Gpus, LockFile, NvmlProcess, Roots};
+use gpuwright_model::{Inventory, join};
+use gpuwright_sim::{Capture, Machine, SimGpus, Simulator, parse_spec};
+
+/// Seeds the UUIDs of a simulated machine that is no node.
+const STANDALONE: &str = "gpuwright";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "GPUs")]
+pub struct HardwareArgs {
+    #[command(flatten)]
+    pub backend: BackendArgs,
+    /// The folder that the driver is installed under
+    #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_ROOT", value_name = "DIR", default_value = "/")]
+    driver_root: PathBuf,
+    /// The folder that holds the driver's dev folder [default: the driver root if it has one, else /]
+    #[arg(long, global = true, env = "GPUWRIGHT_DEV_ROOT", value_name = "DIR")]
+    dev_root: Option<PathBuf>,
+}
+
+/// The flags that the MIG manager link, which names its roots in its own way, takes too.
+#[derive(clap::Args)]
+#[command(next_help_heading = "GPUs")]
+pub struct BackendArgs {
+    /// Simulate these GPUs, or the ones in a capture file
+    #[arg(long, global = true, env = "GPUWRIGHT_SIM", value_name = "MODEL[:COUNT],…")]
+    sim: Option<String>,
+    /// Keep the simulated machine in this folder, shared with other processes
+    #[arg(long, global = true, env = "GPUWRIGHT_SIM_DIR", value_name = "DIR")]
+    pub sim_dir: Option<PathBuf>,
+    /// The driver version of a new simulated machine
+    #[arg(long, global = true, env = "GPUWRIGHT_SIM_DRIVER", value_name = "VERSION", requires = "sim")]
+    sim_driver: Option<String>,
+    /// Where the lock is that keeps two programs from changing GPUs at once
+    #[arg(
+        long,
+        global = true,
+        env = "GPUWRIGHT_LOCK_DIR",
+        value_name = "DIR",
+        default_value = "/run/gpuwright"
+    )]
+    lock_dir: PathBuf,
+    /// How long one call to the driver may take
+    #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = duration)]
+    driver_timeout: Duration,
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+    let parsed =
+        humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 30s or 5m"))?;
+    if parsed > YEAR { Err("the longest is a year".to_owned()) } else { Ok(parsed) }
+}
+
+pub struct Hardware {
+    pub gpus: Arc<dyn Gpus>,
+    pub simulator: Option<Simulator>,
+}
+
+impl HardwareArgs {
+    pub fn open(&self) -> Result<Hardware> {
+        self.open_as(STANDALONE)
+    }
+
+    pub fn open_as(&self, name: &str) -> Result<Hardware> {
+        self.backend.open(name, &self.driver_root, self.dev_root.as_deref())
+    }
+
+    pub async fn inventory(&self) -> Result<Inventory> {
+        Ok(self.open()?.gpus.inventory().await?)
+    }
+
+    /// For commands whose effect would be lost with a throwaway machine.
+    pub fn lasting_simulator(&self) -> Result<Simulator> {
+        let simulator = self.backend.simulator(STANDALONE)?.filter(|simulator| simulator.folder().is_some());
+        simulator.context("this needs a simulated machine that lasts; name its folder with --sim-dir")
+    }
+}
+
+impl BackendArgs {
+    pub fn is_simulated(&self) -> bool {
+        self.sim.is_some() || self.sim_dir.is_some()
+    }
+
+    pub fn open(&self, name: &str, driver_root: &Path, dev_root: Option<&Path>) -> Result<Hardware> {
+        let simulator = self.simulator(name)?;
+        let gpus: Arc<dyn Gpus> = match &simulator {
+            Some(simulator) => Arc::new(SimGpus::new(simulator.clone(), self.driver_timeout)),
+            None => {
+                let own = if driver_root.join("dev").is_dir() { driver_root } else { Path::new("/") };
+                let roots = Roots { driver: driver_root.to_owned(), dev: dev_root.unwrap_or(own).to_owned() };
+                let lock = LockFile::new(self.lock_dir.join("mig.lock"));
+                // This name still works after an upgrade has replaced the file.
+                Arc::new(NvmlProcess::new("/proc/self/exe".into(), roots, self.driver_timeout, lock))
+            }
+        };
+        Ok(Hardware { gpus, simulator })
+    }
+
+    fn simulator(&self, name: &str) -> Result<Option<Simulator>> {
+        let mut wanted = self.sim.as_deref().map(|spec| machine(spec, name)).transpose()?;
+        if let Some((machine, version)) = wanted.as_mut().zip(self.sim_driver.as_ref()) {
+            ensure!(
+                version.split('.').all(|part| part.parse::<u32>().is_ok()),
+                "{version:?} is not a driver version such as 535.104.05"
+            );
+            machine.driver_version = version.clone();
+        }
+        let Some(folder) = &self.sim_dir else { return Ok(wanted.map(Simulator::in_memory)) };
+        let models = |machine: &Machine| join(machine.gpus.iter().map(|gpu| &gpu.model.key));
+        let (asked, simulator) = (wanted.as_ref().map(models), Simulator::in_folder(folder, wanted)?);
+        let found = simulator.with(|machine| models(machine))?;
+        ensure!(
+            asked.is_none_or(|asked| asked == found),
+            "{} holds other GPUs than --sim names ({found}); leave --sim out, or use a new folder",
+            folder.display()
+        );
+        Ok(Some(simulator))
+    }
+}
+
+fn machine(spec: &str, name: &str) -> Result<Machine> {
+    let models = parse_spec(spec);
+    if models.is_ok() || !(spec.contains('/') || spec.ends_with(".json") || Path::new(spec).is_file()) {
+        return Ok(Machine::new(name, &models?));
+    }
+    let source = Source::read(Path::new(spec)).map_err(Invalid::from)?;
+    Capture::parse(source.text())
+        .and_then(|capture| capture.machine(name))
+        .with_context(|| format!("cannot simulate {spec}"))
+}

@@ -1,0 +1,90 @@
+//! `gpuwright inspect`.
+
+use anstyle::AnsiColor;
+use anyhow::Result;
+use gpuwright_model::{Gpu, Holds, join};
+use serde_json::{Value, json};
+
+use crate::bars::{BOLD, Scale};
+use crate::hardware::HardwareArgs;
+use crate::output::{self, Format};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(short, long, value_enum, default_value = "text")]
+    output: Format,
+}
+
+pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
+    let inventory = hardware.inventory().await?;
+    let simulated = hardware.backend.is_simulated();
+    if args.output == Format::Json {
+        output::json(&json!({
+            "driver_version": inventory.driver_version,
+            "simulated": simulated,
+            "gpus": inventory.gpus.iter().map(as_json).collect::<Value>(),
+            "unreadable": inventory.unreadable,
+        }))?;
+    } else {
+        output::say(format_args!(
+            "Driver {}{}",
+            inventory.driver_version,
+            if simulated { " (simulated)" } else { "" }
+        ))?;
+        inventory.gpus.iter().try_for_each(|gpu| output::say(format_args!("\n{}", as_text(gpu))))?;
+    }
+    inventory.unreadable.iter().for_each(|gpu| output::remark(format_args!("error: {gpu}")));
+    output::fail_if(!inventory.unreadable.is_empty())
+}
+
+fn as_json(gpu: &Gpu) -> Value {
+    let profile = |profile: &gpuwright_model::Profile| json!({"name": profile.name, "max_instances": profile.max_instances, "memory_mib": profile.memory_mib, "placements": profile.placements});
+    json!({
+        "index": gpu.index,
+        "uuid": gpu.uuid,
+        "product": gpu.product,
+        "pci_address": gpu.pci_address,
+        "pci_id": gpu.pci_id,
+        "minor": gpu.minor,
+        "numa_node": gpu.numa_node,
+        "memory_mib": gpu.memory_mib,
+        "mig_mode": gpu.mig.as_ref().map(|mig| mig.current),
+        "pending_mig_mode": gpu.mig.as_ref().map(|mig| mig.pending),
+        "profiles": gpu.profiles().iter().map(profile).collect::<Value>(),
+        "instances": gpu.mig_devices(),
+        "processes": gpu.processes,
+    })
+}
+
+fn as_text(gpu: &Gpu) -> String {
+    let mode = match &gpu.mig {
+        None => "no MIG".to_owned(),
+        Some(mig) if mig.pending != mig.current => {
+            format!("MIG {}, {} after a reset", mig.current, mig.pending)
+        }
+        Some(mig) => format!("MIG {}", mig.current),
+    };
+    let (slots, holds) = (gpu.slots(), Holds::of_processes([gpu]));
+    let users = |device| {
+        Some(join(holds.holders(&device)))
+            .filter(|all| !all.is_empty())
+            .map_or(String::new(), |all| format!("  {all}"))
+    };
+    let mut lines = vec![
+        format!(
+            "{BOLD}GPU {}  {}{BOLD:#}  {}  {}  {mode}",
+            gpu.index, gpu.product, gpu.pci_address, gpu.pci_id
+        ),
+        Scale::new(gpu, &[&slots]).bar(gpu.mode(), &slots, &slots, AnsiColor::White),
+        format!("{:<14}{}{}", "GPU", gpu.uuid, users(gpu.uuid.device())),
+    ];
+    for (profile, uuid) in
+        gpu.mig_devices().into_iter().filter_map(|device| Some((device.profile.to_string(), device.uuid?)))
+    {
+        lines.push(format!("{profile:<13} {uuid}{}", users(uuid.clone())));
+    }
+    let profiles =
+        join(gpu.profiles().iter().map(|profile| &profile.name).collect::<std::collections::BTreeSet<_>>());
+    lines.extend((!profiles.is_empty()).then(|| format!("{:<14}{profiles}", "profiles")));
+    lines.join("\n  ")
+}

@@ -1,0 +1,86 @@
+//! The one program: arguments, wiring, and output for people. Its name decides which command line it takes.
+
+mod arguments;
+mod bars;
+mod check;
+mod hardware;
+mod inspect;
+mod mig;
+mod node;
+mod output;
+mod plan;
+mod selftest;
+mod sim;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::hardware::HardwareArgs;
+
+/// Manages NVIDIA GPUs on Kubernetes, or simulates them.
+#[derive(Parser)]
+#[command(name = "gpuwright", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    hardware: HardwareArgs,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Keep this node's GPUs as its labels declare, and offer them to the kubelet
+    Agent(Box<node::AgentArgs>),
+    /// Show this machine's GPUs and their layouts
+    Inspect(inspect::Args),
+    /// Show what a config would change, and what the node would then offer
+    Plan(plan::Args),
+    /// Validate files, with no GPU or cluster
+    Check(check::Args),
+    /// Partition this machine's GPUs, with nvidia-mig-parted's commands and flags
+    Mig(mig::Args),
+    /// Check that the driver behaves as gpuwright expects
+    Selftest(selftest::Args),
+    /// Drive a simulated machine
+    #[command(subcommand)]
+    Sim(sim::Command),
+}
+
+fn main() -> ExitCode {
+    let mut arguments = std::env::args_os();
+    let called = arguments.next().unwrap_or_default();
+    let outcome = if arguments.next().is_some_and(|first| first == gpuwright_machine::WORKER_ARGUMENT) {
+        gpuwright_machine::serve_worker().map_err(Into::into)
+    } else {
+        match Path::new(&called).file_name().and_then(|name| name.to_str()) {
+            Some(mig::LINK) => block_on(mig::run_as_link()),
+            Some(node::MANAGER_LINK) => block_on(node::run_as_manager()),
+            _ => block_on(run()),
+        }
+    };
+    outcome.map_or_else(output::report, |()| ExitCode::SUCCESS)
+}
+
+/// One thread is plenty, since all slow work is in the NVML process.
+fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run() -> Result<()> {
+    let Cli { command, hardware } = arguments::parse().map_err(arguments::usage)?;
+    match command {
+        Command::Agent(args) => node::run_agent(*args, &hardware).await,
+        Command::Inspect(args) => inspect::run(&args, &hardware).await,
+        Command::Plan(args) => plan::run(&args, &hardware).await,
+        Command::Check(args) => check::run(&args, &hardware).await,
+        Command::Mig(args) => mig::run(args, &hardware, mig::Manner::Own).await,
+        Command::Selftest(args) => selftest::run(&args, &hardware).await,
+        Command::Sim(command) => sim::run(command, &hardware).await,
+    }
+}

@@ -1,0 +1,208 @@
+//! Wires the agent's loop to the real world, as `gpuwright agent` and as the link `nvidia-mig-manager`.
+
+mod chores;
+mod manager;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use gpuwright_agent::{
+    Configs, Duty, FileStore, HostClients, Kubernetes, MemoryStore, RebootTurns, Seams, Settings, Store,
+    watch_config_file,
+};
+use gpuwright_formats::mig::MigConfigs;
+use gpuwright_kubelet::KubeletSockets;
+use gpuwright_machine::{HostPower, Power, Services, Systemd};
+use gpuwright_model::MigStrategy;
+pub use manager::{MANAGER_LINK, run_as_manager};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use crate::hardware::{Hardware, HardwareArgs, duration};
+use crate::output::{self, Logs};
+
+#[derive(clap::Args)]
+pub struct AgentArgs {
+    #[command(flatten)]
+    node: NodeArgs,
+    /// How MIG devices are named as resources: none, single or mixed
+    #[arg(long, env = "MIG_STRATEGY", value_name = "STRATEGY", default_value_t)]
+    mig_strategy: MigStrategy,
+    /// Follow the MIG configs in this file [default: configs generated from the hardware]
+    #[arg(long, env = "GPUWRIGHT_MIG_CONFIG_FILE", value_name = "FILE")]
+    mig_config_file: Option<PathBuf>,
+    /// Follow the MIG configs in this ConfigMap
+    #[arg(long, env = "GPUWRIGHT_MIG_CONFIGMAP", value_name = "NAMESPACE/NAME", value_parser = namespaced, conflicts_with = "mig_config_file")]
+    mig_configmap: Option<(String, String)>,
+    /// Evict the pods that are in the way of a change. The Node annotation gpuwright.dev/evict wins over this
+    #[arg(long, env = "GPUWRIGHT_EVICT")]
+    evict: bool,
+    /// Change and register nothing, and print what would be done
+    #[arg(long, env = "GPUWRIGHT_OBSERVE")]
+    observe: bool,
+    /// Where layouts are remembered [default: /var/lib/gpuwright, or with a simulated machine]
+    #[arg(long, env = "GPUWRIGHT_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The folder with the kubelet's registration socket
+    #[arg(
+        long,
+        env = "GPUWRIGHT_DEVICE_PLUGIN_DIR",
+        value_name = "DIR",
+        default_value = "/var/lib/kubelet/device-plugins"
+    )]
+    device_plugin_dir: PathBuf,
+    /// The folder with the kubelet's pod resources socket
+    #[arg(
+        long,
+        env = "GPUWRIGHT_POD_RESOURCES_DIR",
+        value_name = "DIR",
+        default_value = "/var/lib/kubelet/pod-resources"
+    )]
+    pod_resources_dir: PathBuf,
+}
+
+/// The flags that the agent shares with NVIDIA's MIG manager, and ours that apply to both.
+#[derive(clap::Args)]
+struct NodeArgs {
+    /// The name of this Node
+    #[arg(short, long, env = "NODE_NAME", value_name = "NAME", value_parser = object_name)]
+    node_name: String,
+    /// [default: KUBECONFIG, ~/.kube/config, or the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Carry out an edit to the selected config; with false it is only reported
+    #[arg(long, env = "GPUWRIGHT_APPLY_EDITS", default_value = "true")]
+    apply_edits: bool,
+    /// Reboot the node when only that can complete a MIG mode change
+    #[arg(short = 'r', long, env = "WITH_REBOOT")]
+    with_reboot: bool,
+    /// How many nodes of the cluster may reboot at once
+    #[arg(long, env = "GPUWRIGHT_CONCURRENT_REBOOTS", value_name = "COUNT", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
+    concurrent_reboots: u32,
+    /// Where the Leases for turns to reboot are; the same on every node
+    #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", default_value = "default", value_parser = object_name)]
+    namespace: String,
+    /// Stop the host's services in the clients file while the driver needs them gone
+    #[arg(short = 'd', long, env = "WITH_SHUTDOWN_HOST_GPU_CLIENTS")]
+    with_shutdown_host_gpu_clients: bool,
+    /// The file that lists those services
+    #[arg(short, long, env = "GPU_CLIENTS_FILE", value_name = "FILE")]
+    gpu_clients_file: Option<PathBuf>,
+    /// Where the host's root folder is mounted
+    #[arg(short = 'm', long, env = "HOST_ROOT_MOUNT", value_name = "DIR", default_value = "/host")]
+    host_root_mount: PathBuf,
+    /// The namespace of NVIDIA's pods
+    #[arg(
+        short = 'p',
+        long,
+        env = "DEFAULT_GPU_CLIENTS_NAMESPACE",
+        value_name = "NAME",
+        default_value = "default"
+    )]
+    default_gpu_clients_namespace: String,
+    /// How long paused client pods get to go away
+    #[arg(long, env = "GPUWRIGHT_CLIENTS_TIMEOUT", value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    clients_timeout: Duration,
+    /// How long the host's D-Bus gets to answer
+    #[arg(long, env = "GPUWRIGHT_BUS_TIMEOUT", value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    bus_timeout: Duration,
+    /// Log each call to the driver
+    #[arg(long, env = "GPUWRIGHT_DEBUG")]
+    debug: bool,
+}
+
+/// These names go into URLs and field selectors.
+fn object_name(text: &str) -> Result<String, &'static str> {
+    let is_name = text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    if is_name { Ok(text.to_owned()) } else { Err("a Kubernetes name has only letters, digits, - and .") }
+}
+
+fn namespaced(text: &str) -> Result<(String, String), &'static str> {
+    let (namespace, name) = text.split_once('/').ok_or("write NAMESPACE/NAME")?;
+    Ok((object_name(namespace)?, object_name(name)?))
+}
+
+impl NodeArgs {
+    async fn connect(&self, leases_are_optional: bool) -> Result<Arc<Kubernetes>> {
+        let turns = RebootTurns {
+            namespace: self.namespace.clone(),
+            at_once: self.concurrent_reboots,
+            optional: leases_are_optional,
+        };
+        Ok(Arc::new(Kubernetes::connect(self.kubeconfig.as_deref(), &self.node_name, turns).await?))
+    }
+
+    /// With simulated GPUs it is the simulated machine that reboots.
+    fn host(&self, hardware: &Hardware) -> (Arc<dyn Services>, Arc<dyn Power>) {
+        let services = Arc::new(Systemd::new(&self.host_root_mount, self.bus_timeout));
+        match hardware.simulator.clone() {
+            Some(simulator) => (services, Arc::new(simulator)),
+            None => (services.clone(), Arc::new(HostPower::new(self.host_root_mount.clone(), services))),
+        }
+    }
+
+    fn settings(&self, hardware: &Hardware) -> Settings {
+        let clients = self.gpu_clients_file.clone().map_or(HostClients::Units(Vec::new()), HostClients::File);
+        Settings {
+            simulated: hardware.simulator.is_some(),
+            apply_edits: self.apply_edits,
+            reboot: self.with_reboot,
+            host_clients: self.with_shutdown_host_gpu_clients.then_some(clients),
+            clients_namespace: self.default_gpu_clients_namespace.clone(),
+            clients_deadline: self.clients_timeout,
+            ..Settings::default()
+        }
+    }
+}
+
+/// Catches SIGTERM and SIGINT from now on, and completes at the first.
+pub fn termination() -> Result<impl Future<Output = ()> + use<>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+fn generated() -> Configs {
+    Some(Ok(Arc::new(MigConfigs::Generated)))
+}
+
+pub async fn run_agent(args: AgentArgs, hardware: &HardwareArgs) -> Result<()> {
+    output::start_logs(Logs::Daemon, args.node.debug);
+    let shutdown = termination()?;
+    let hardware = hardware.open_as(&args.node.node_name)?;
+    let cluster = args.node.connect(false).await?;
+    let configs = match (args.mig_config_file, &args.mig_configmap) {
+        (Some(path), _) => watch_config_file(path),
+        (None, Some((namespace, name))) => cluster.watch_configmap(namespace, name),
+        (None, None) => watch::channel(generated()).1,
+    };
+    let usual = match &hardware.simulator {
+        Some(simulator) => simulator.folder().map(|folder| folder.join("agent")),
+        None => Some("/var/lib/gpuwright".into()),
+    };
+    let store: Arc<dyn Store> = match args.state_dir.or(usual) {
+        Some(folder) => Arc::new(FileStore::new(&folder)),
+        None => Arc::new(MemoryStore::default()),
+    };
+    let settings =
+        Settings { strategy: args.mig_strategy, evict: args.evict, ..args.node.settings(&hardware) };
+    let (services, power) = args.node.host(&hardware);
+    let duty = Duty::Agent(Arc::new(KubeletSockets::new(&args.device_plugin_dir, &args.pod_resources_dir)));
+    let seams = Seams { gpus: hardware.gpus, cluster, duty, configs, store, services, power };
+    if args.observe {
+        tokio::select! {
+            () = gpuwright_agent::observe(seams, settings, |account| drop(output::say(account))) => {}
+            () = shutdown => {}
+        }
+    } else {
+        gpuwright_agent::run(seams, settings, shutdown).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! `gpuwright selftest`.
+
+use anyhow::{Context, Result};
+use gpuwright_machine::conformance;
+use gpuwright_model::join;
+
+use crate::hardware::HardwareArgs;
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also repartition this idle GPU, by index or UUID, many times. Drain it of pods first
+    #[arg(long, value_name = "GPU")]
+    repartition: Option<String>,
+}
+
+pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
+    let gpus = hardware.open()?.gpus;
+    let mut checks = conformance::read_only(gpus.as_ref()).await;
+    if let Some(name) = &args.repartition {
+        let _lock =
+            gpus.try_lock()?.context("another program is changing the GPUs; try again when it is done")?;
+        let all = gpus.inventory().await?.gpus;
+        let gpu = all.iter().find(|gpu| gpu.index.to_string() == *name || gpu.uuid.as_str() == name);
+        let gpu = gpu.with_context(|| {
+            format!("there is no GPU {name:?}; there are {}", join(all.iter().map(|gpu| gpu.index)))
+        })?;
+        checks.extend(conformance::repartitioning(gpus.as_ref(), gpu).await);
+    }
+    for check in &checks {
+        match &check.failure {
+            None => output::say(format_args!("ok      {}", check.claim))?,
+            Some(failure) => output::say(format_args!("FAILED  {}: {failure}", check.claim))?,
+        }
+    }
+    let failed = checks.iter().filter(|check| check.failure.is_some()).count();
+    output::say(format_args!("{} checks, {failed} failed", checks.len()))?;
+    output::fail_if(failed > 0)
+}

@@ -1,0 +1,193 @@
+//! `gpuwright sim`.
+
+mod fault;
+mod smi;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use gpuwright_model::{DeviceId, Gpu, PciId, join};
+use gpuwright_sim::{Capture, Client, Machine, SimGpu, catalogue, lay_out_driver_root};
+
+use crate::hardware::HardwareArgs;
+use crate::output::{self, Format};
+
+/// As Cargo names it.
+const LIBRARY: &str = "libnvidia_ml_sim.so";
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the GPU models that can be simulated
+    Models {
+        #[arg(short, long, value_enum, default_value = "text")]
+        output: Format,
+    },
+    /// Start a pretend process on a GPU or MIG device
+    Hold {
+        uuid: String,
+        /// The name of the process
+        #[arg(long, default_value = "workload")]
+        name: String,
+    },
+    /// End the processes on a GPU or MIG device
+    Release { uuid: String },
+    /// Reboot the machine, which loses what real hardware loses
+    Reboot,
+    /// Unload the driver and load it again, which loses the same
+    ReloadDriver,
+    /// Change the machine's circumstances
+    Set(SetArgs),
+    /// Make driver calls fail, take long, or hang
+    Fault(fault::Args),
+    /// Print how often each changing call was made, as JSON
+    Calls,
+    /// Record this machine, without UUIDs or serial numbers, in a file that --sim takes
+    Capture {
+        /// [default: standard output]
+        #[arg(short = 'f', short_alias = 'o', long, value_name = "FILE")]
+        output_file: Option<PathBuf>,
+    },
+    /// Lay out a driver root whose NVML library shows this machine to any program
+    DriverRoot {
+        /// A new folder
+        #[arg(value_name = "DIR")]
+        root: PathBuf,
+        /// The simulated library [default: libnvidia_ml_sim.so beside this program]
+        #[arg(long, env = "GPUWRIGHT_SIM_LIBRARY", value_name = "FILE")]
+        library: Option<PathBuf>,
+    },
+    /// What a driver root's nvidia-smi runs
+    #[command(hide = true)]
+    NvidiaSmi { arguments: Vec<String> },
+}
+
+#[derive(clap::Args)]
+pub struct SetArgs {
+    /// The GPU that the other flags are about [default: all]
+    #[arg(long, value_name = "INDEX")]
+    gpu: Option<usize>,
+    /// False is a GPU passed through to a VM, where a mode change waits for a reboot
+    #[arg(long, value_name = "BOOL")]
+    resettable: Option<bool>,
+    /// Workstation cards report no MIG in this mode
+    #[arg(long, value_name = "BOOL")]
+    graphics_display_mode: Option<bool>,
+    /// Fallen off the bus
+    #[arg(long, value_name = "BOOL")]
+    lost: Option<bool>,
+    /// The monitors that have the GPU open; "" for none
+    #[arg(long, value_name = "NAME,…")]
+    clients: Option<String>,
+    #[arg(long, value_name = "0xDDDDVVVV")]
+    pci_id: Option<PciId>,
+    /// Whether the machine's kernel module is loaded
+    #[arg(long, value_name = "BOOL")]
+    driver_loaded: Option<bool>,
+}
+
+pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
+    let with = |act: &dyn Fn(&mut Machine) -> Result<String>| {
+        output::print(hardware.lasting_simulator()?.with(act)??)
+    };
+    match command {
+        Command::Models { output } => models(output),
+        Command::Hold { uuid, name } => with(&|machine| {
+            Ok(format!("process {} holds {uuid}\n", machine.hold(&DeviceId::new(&uuid), &name)?))
+        }),
+        Command::Release { uuid } => with(&|machine| {
+            Ok(format!(
+                "{uuid} {}\n",
+                if machine.release(&DeviceId::new(&uuid))? > 0 { "is released" } else { "was not held" }
+            ))
+        }),
+        Command::Reboot => Ok(hardware.lasting_simulator()?.with(Machine::reboot)?),
+        Command::ReloadDriver => Ok(hardware.lasting_simulator()?.with(Machine::reload_driver)?),
+        Command::Set(args) => hardware.lasting_simulator()?.with(|machine| args.apply(machine))?,
+        Command::Fault(args) => hardware.lasting_simulator()?.with(|machine| args.apply(machine))?,
+        Command::Calls => with(&|machine| Ok(serde_json::to_string_pretty(&machine.calls)? + "\n")),
+        Command::Capture { output_file } => {
+            let inventory = hardware.inventory().await?;
+            inventory
+                .unreadable
+                .iter()
+                .for_each(|gpu| output::remark(format_args!("warning: {gpu}; it is left out")));
+            if inventory.gpus.iter().any(Gpu::hides_profiles) {
+                output::remark(
+                    "warning: this driver lists no profiles while MIG is off; turn MIG on for a full capture",
+                );
+            }
+            let text = serde_json::to_string_pretty(&Capture::of(&inventory))? + "\n";
+            output_file.map_or_else(|| output::print(&text), |path| crate::mig::write(&path, &text))
+        }
+        Command::DriverRoot { root, library } => {
+            let (simulator, program) = (hardware.lasting_simulator()?, std::env::current_exe()?);
+            let library = library.unwrap_or(program.with_file_name(LIBRARY));
+            ensure!(
+                library.is_file(),
+                "there is no {}; build it with \"cargo build --workspace\", or name it with --library",
+                library.display()
+            );
+            let folder = simulator.folder().context("the machine has no folder")?;
+            lay_out_driver_root(
+                &root,
+                &simulator.with(|machine| machine.clone())?,
+                folder,
+                &library,
+                &program,
+            )
+            .with_context(|| format!("cannot lay out a driver root in {}", root.display()))?;
+            output::say(format_args!(
+                "Use it with --driver-root {0}, or with LD_LIBRARY_PATH={0}/usr/lib64",
+                root.display()
+            ))
+        }
+        Command::NvidiaSmi { arguments } => smi::run(&arguments, &hardware.lasting_simulator()?),
+    }
+}
+
+fn models(format: Format) -> Result<()> {
+    if format == Format::Json {
+        return output::json(&catalogue());
+    }
+    output::say(format_args!("{:<26}{:<57}{:>6}  SMALLEST PROFILE", "MODEL", "PRODUCT", "GiB"))?;
+    catalogue().iter().try_for_each(|model| {
+        let memory = model.memory_mib.map_or("shared".to_owned(), |mib| mib.div_ceil(1024).to_string());
+        let smallest = model
+            .mig_profiles
+            .first()
+            .map_or("no MIG".to_owned(), |one| format!("{} × {}", one.max_instances, one.name));
+        output::say(format_args!("{:<26}{:<57}{memory:>6}  {smallest}", model.key, model.product))
+    })
+}
+
+fn no_such_gpu(index: usize, count: usize) -> anyhow::Error {
+    anyhow!("there is no GPU {index}; there are {}", join(0..count))
+}
+
+impl SetArgs {
+    fn apply(&self, machine: &mut Machine) -> Result<()> {
+        let count = machine.gpus.len();
+        let gpus: &mut [SimGpu] = match self.gpu {
+            Some(index) => {
+                std::slice::from_mut(machine.gpus.get_mut(index).ok_or_else(|| no_such_gpu(index, count))?)
+            }
+            None => &mut machine.gpus,
+        };
+        for gpu in gpus {
+            gpu.resettable = self.resettable.unwrap_or(gpu.resettable);
+            gpu.graphics_display_mode = self.graphics_display_mode.unwrap_or(gpu.graphics_display_mode);
+            gpu.lost = self.lost.unwrap_or(gpu.lost);
+            gpu.pci_id = self.pci_id.unwrap_or(gpu.pci_id);
+            if let Some(names) = &self.clients {
+                gpu.clients =
+                    names.split_terminator(',').map(|name| Client { name: name.to_owned() }).collect();
+            }
+        }
+        match self.driver_loaded {
+            Some(true) if !machine.driver_loaded => machine.reload_driver(),
+            Some(loaded) => machine.driver_loaded = loaded,
+            None => {}
+        }
+        Ok(())
+    }
+}

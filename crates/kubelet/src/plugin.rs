@@ -1,0 +1,85 @@
+//! The gRPC service that the kubelet calls on each of our sockets.
+
+use futures::future::{BoxFuture, Shared};
+use futures::stream::{BoxStream, StreamExt};
+use gpuwright_model::DeviceId;
+use tokio_stream::wrappers::WatchStream;
+use tonic::{Request, Response, Status};
+
+use crate::wire::plugin as wire;
+use crate::{Endpoint, ListedDevice};
+
+pub(crate) const OPTIONS: wire::DevicePluginOptions =
+    wire::DevicePluginOptions { pre_start_required: false, get_preferred_allocation_available: true };
+
+pub(crate) struct Plugin {
+    pub endpoint: Endpoint,
+    /// Completes when the registration ends.
+    pub ended: Shared<BoxFuture<'static, ()>>,
+}
+
+fn ids(raw: Vec<String>) -> Vec<DeviceId> {
+    raw.into_iter().map(DeviceId::new).collect()
+}
+
+fn device(listed: ListedDevice) -> wire::Device {
+    wire::Device {
+        id: listed.id.to_string(),
+        health: if listed.healthy { "Healthy" } else { "Unhealthy" }.to_owned(),
+        topology: listed
+            .numa_node
+            .map(|id| wire::TopologyInfo { nodes: vec![wire::NumaNode { id: id.into() }] }),
+    }
+}
+
+#[tonic::async_trait]
+impl wire::device_plugin_server::DevicePlugin for Plugin {
+    type ListAndWatchStream = BoxStream<'static, Result<wire::ListAndWatchResponse, Status>>;
+
+    async fn get_device_plugin_options(
+        &self,
+        _: Request<wire::Empty>,
+    ) -> Result<Response<wire::DevicePluginOptions>, Status> {
+        Ok(Response::new(OPTIONS))
+    }
+
+    async fn list_and_watch(
+        &self,
+        _: Request<wire::Empty>,
+    ) -> Result<Response<Self::ListAndWatchStream>, Status> {
+        let open = self.endpoint.open_stream();
+        let lists = WatchStream::new(self.endpoint.devices.clone()).map(move |devices| {
+            let _until_the_stream_is_dropped = &open;
+            Ok(wire::ListAndWatchResponse { devices: devices.into_iter().map(device).collect() })
+        });
+        Ok(Response::new(lists.take_until(self.ended.clone()).boxed()))
+    }
+
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<wire::PreferredAllocationRequest>,
+    ) -> Result<Response<wire::PreferredAllocationResponse>, Status> {
+        let Endpoint { resource, allocator, .. } = &self.endpoint;
+        let answers = request.into_inner().container_requests.into_iter().map(|container| {
+            let size = usize::try_from(container.allocation_size).unwrap_or(0);
+            let chosen =
+                allocator.prefer(resource, &ids(container.available), &ids(container.must_include), size);
+            wire::DeviceIds { ids: chosen.iter().map(DeviceId::to_string).collect() }
+        });
+        Ok(Response::new(wire::PreferredAllocationResponse { container_responses: answers.collect() }))
+    }
+
+    async fn allocate(
+        &self,
+        request: Request<wire::AllocateRequest>,
+    ) -> Result<Response<wire::AllocateResponse>, Status> {
+        let Endpoint { resource, allocator, .. } = &self.endpoint;
+        let answers = request.into_inner().container_requests.into_iter().map(|container| {
+            let edits = allocator.allocate(resource, &ids(container.ids)).map_err(Status::unknown)?;
+            Ok(wire::ContainerAllocateResponse { envs: edits.env.into_iter().collect() })
+        });
+        Ok(Response::new(wire::AllocateResponse {
+            container_responses: answers.collect::<Result<_, Status>>()?,
+        }))
+    }
+}

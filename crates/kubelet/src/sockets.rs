@@ -1,0 +1,218 @@
+//! The real kubelet, reached through its Unix sockets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::error::Error;
+use std::hash::{BuildHasher, RandomState};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Once;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use gpuwright_model::{DeviceId, PodName, ResourceName};
+use tokio::net::UnixListener;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::transport::{Channel, Server};
+use tonic::{Response, Status};
+
+use crate::plugin::{OPTIONS, Plugin};
+use crate::wire::plugin::device_plugin_server::DevicePluginServer;
+use crate::wire::plugin::{RegisterRequest, registration_client::RegistrationClient};
+use crate::wire::pods::{Empty, pod_resources_lister_client::PodResourcesListerClient};
+use crate::{Allocation, Endpoint, Kubelet, KubeletError, checkpoint};
+
+const SOCKET_PREFIX: &str = "gpuwright-";
+const CALL_DEADLINE: Duration = Duration::from_secs(2);
+/// The pod resources socket takes a hundred calls a second.
+const RATE_LIMIT_PAUSE: Duration = Duration::from_millis(15);
+
+type Lister = PodResourcesListerClient<Channel>;
+
+pub struct KubeletSockets {
+    device_plugins: PathBuf,
+    pod_resources: PathBuf,
+    swept: Once,
+}
+
+impl KubeletSockets {
+    /// Takes the two folders apart, since a kubelet's `--root-dir` moves only the second.
+    pub fn new(device_plugins: &Path, pod_resources: &Path) -> Self {
+        Self {
+            device_plugins: device_plugins.to_owned(),
+            pod_resources: pod_resources.join("kubelet.sock"),
+            swept: Once::new(),
+        }
+    }
+
+    async fn register_and_serve(&self, endpoint: Endpoint) -> Result<Infallible, KubeletError> {
+        let kubelet = self.device_plugins.join("kubelet.sock");
+        let incarnation = identity(&kubelet).map_err(|error| unreachable(&kubelet, &error))?;
+        // A new name each time: newer kubelets refuse a path that they still have a connection to.
+        let name =
+            format!("{SOCKET_PREFIX}{:08x}.sock", RandomState::new().hash_one(&endpoint.resource) >> 32);
+        let socket = Socket(self.device_plugins.join(&name));
+        let listener = UnixListener::bind(&socket.0)
+            .map_err(|error| KubeletError(format!("cannot listen on {}: {error}", socket.0.display())))?;
+
+        let (_while_registered, ended) = oneshot::channel::<()>();
+        let ended = ended.map(drop).boxed().shared();
+        let service = DevicePluginServer::new(Plugin { endpoint: endpoint.clone(), ended: ended.clone() });
+        tokio::spawn(Server::builder().serve_with_incoming_shutdown(
+            service,
+            UnixListenerStream::new(listener),
+            ended,
+        ));
+
+        let register = async {
+            let resource_name = endpoint.resource.to_string();
+            let request = RegisterRequest {
+                version: "v1beta1".into(),
+                endpoint: name,
+                resource_name,
+                options: Some(OPTIONS),
+            };
+            let refused = |status: Status| {
+                KubeletError(format!("the kubelet refused the registration: {}", status.message()))
+            };
+            RegistrationClient::new(connect(&kubelet).await?).register(request).await.map_err(refused)?;
+            std::future::pending().await
+        };
+        // A restarting kubelet deletes our socket, and a Register in flight then hangs, so look often until a
+        // stream is open. After that, the stream's end gives a restart away first.
+        let watch_sockets = async {
+            while socket.0.exists() && identity(&kubelet).is_ok_and(|now| now == incarnation) {
+                let streaming = *endpoint.streams.borrow() > 0;
+                sleep(Duration::from_millis(if streaming { 1000 } else { 20 })).await;
+            }
+            Err(KubeletError("the kubelet restarted, or our socket was deleted".to_owned()))
+        };
+        tokio::select! {
+            failure = register => failure,
+            failure = watch_sockets => failure,
+        }
+    }
+
+    /// Connects for each call: that costs little on a local socket, and no connection outlives a kubelet.
+    async fn ask<T, Call>(&self, call: impl Fn(Lister) -> Call) -> Result<T, KubeletError>
+    where
+        Call: Future<Output = Result<Response<T>, Status>>,
+    {
+        let exchange = async {
+            let client = Lister::new(connect(&self.pod_resources).await?).max_decoding_message_size(16 << 20);
+            loop {
+                match call(client.clone()).await {
+                    Ok(response) => return Ok(response.into_inner()),
+                    Err(status) if status.code() == tonic::Code::ResourceExhausted => {
+                        sleep(RATE_LIMIT_PAUSE).await
+                    }
+                    Err(status) => return Err(unreachable(&self.pod_resources, &status)),
+                }
+            }
+        };
+        timeout(CALL_DEADLINE, exchange)
+            .await
+            .map_err(|elapsed| unreachable(&self.pod_resources, &elapsed))?
+    }
+}
+
+#[async_trait]
+impl Kubelet for KubeletSockets {
+    async fn serve(&self, endpoint: Endpoint) -> KubeletError {
+        self.swept.call_once(|| remove_dead_sockets(&self.device_plugins));
+        let Err(error) = self.register_and_serve(endpoint).await;
+        error
+    }
+
+    async fn allocatable(&self) -> Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>, KubeletError> {
+        let mut healthy = BTreeMap::<_, BTreeSet<_>>::new();
+        for group in self
+            .ask(|mut lister| async move { lister.get_allocatable_resources(Empty {}).await })
+            .await?
+            .devices
+        {
+            healthy
+                .entry(ResourceName::new(group.resource_name))
+                .or_default()
+                .extend(group.device_ids.into_iter().map(DeviceId::new));
+        }
+        Ok(healthy)
+    }
+
+    async fn in_use(&self) -> Result<Vec<Allocation<PodName>>, KubeletError> {
+        let mut allocations = Vec::new();
+        for pod in self.ask(|mut lister| async move { lister.list(Empty {}).await }).await?.pod_resources {
+            let name = PodName { namespace: pod.namespace, name: pod.name };
+            for group in pod.containers.into_iter().flat_map(|container| container.devices) {
+                let resource = ResourceName::new(group.resource_name);
+                let allocation = |id| Allocation {
+                    pod: name.clone(),
+                    resource: resource.clone(),
+                    device: DeviceId::new(id),
+                };
+                allocations.extend(group.device_ids.into_iter().map(allocation));
+            }
+        }
+        Ok(allocations)
+    }
+
+    async fn checkpoint(&self) -> Result<Vec<Allocation<String>>, KubeletError> {
+        let path = self.device_plugins.join(checkpoint::FILE);
+        let unreadable = |error: &dyn Error| KubeletError(format!("cannot read {}: {error}", path.display()));
+        match std::fs::read(&path) {
+            Ok(bytes) => checkpoint::parse(&bytes).map_err(|error| unreadable(&error)),
+            // A kubelet that has never had a plugin has written none. Its socket shows that the folder is the right one.
+            Err(error)
+                if error.kind() == ErrorKind::NotFound && path.with_file_name("kubelet.sock").exists() =>
+            {
+                Ok(Vec::new())
+            }
+            Err(error) => Err(unreadable(&error)),
+        }
+    }
+}
+
+async fn connect(socket: &Path) -> Result<Channel, KubeletError> {
+    let dial = async {
+        tonic::transport::Endpoint::from_shared(format!("unix:{}", socket.display()))?.connect().await
+    };
+    dial.await.map_err(|error| unreachable(socket, &error))
+}
+
+fn unreachable(socket: &Path, mut error: &(dyn Error + 'static)) -> KubeletError {
+    while let Some(cause) = error.source() {
+        error = cause;
+    }
+    KubeletError(format!("cannot reach the kubelet at {}: {error}", socket.display()))
+}
+
+/// Tells one kubelet's socket from the next one's, which may get the same inode.
+fn identity(socket: &Path) -> std::io::Result<(u64, i64, i64)> {
+    std::fs::metadata(socket).map(|file| (file.ino(), file.mtime(), file.mtime_nsec()))
+}
+
+struct Socket(PathBuf);
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // The kubelet may have been first.
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+/// Clears up after a killed agent, and spares the sockets of one that is still running.
+fn remove_dead_sockets(folder: &Path) {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let is_dead = || {
+            std::os::unix::net::UnixStream::connect(entry.path())
+                .is_err_and(|e| e.kind() == ErrorKind::ConnectionRefused)
+        };
+        if entry.file_name().to_string_lossy().starts_with(SOCKET_PREFIX) && is_dead() {
+            drop(Socket(entry.path()));
+        }
+    }
+}
