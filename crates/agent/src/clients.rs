@@ -155,7 +155,8 @@ impl Clients {
             pod.phase != Phase::Ended && paused.any(is_its_pod)
         };
         // The watch only hurries this along: it may lag, and an empty view would pass for all of them having gone.
-        let (mut pods, deadline, begun) = (self.seams.cluster.pods(), self.settings.clients_deadline, Instant::now());
+        let (mut pods, deadline, begun) =
+            (self.seams.cluster.pods(), self.settings.clients_deadline, Instant::now());
         let pod = loop {
             match self.seams.cluster.list_pods().await?.into_iter().find(|pod| must_go(&pod)) {
                 None => return Ok(()),
@@ -197,9 +198,10 @@ impl Clients {
             self.node().labels.into_iter().filter(|(key, value)| is_meant(key) && value == from).collect();
         if !before.is_empty() {
             tracing::info!("setting {} to {to}", gpuwright_model::join(before.keys()));
+            let provided: Vec<_> = before.keys().map(|key| (key.as_str(), Some(from))).collect();
             self.seams
                 .cluster
-                .set_labels(&before.keys().map(|key| (key.clone(), to.to_owned())).collect(), &before)
+                .set_labels(&before.keys().map(|key| (key.clone(), to.to_owned())).collect(), &provided)
                 .await?;
         }
         Ok(())

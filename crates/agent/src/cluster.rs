@@ -19,8 +19,12 @@ pub trait Cluster: Send + Sync {
     /// The same, as of now.
     async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError>;
 
-    /// Fails, and changes nothing, unless the labels in `provided` have those values.
-    async fn set_labels(&self, labels: &Labels, provided: &Labels) -> Result<(), ClusterError>;
+    /// Fails, and changes nothing, unless the labels in `provided` have those values, or for `None` are absent.
+    async fn set_labels(
+        &self,
+        labels: &Labels,
+        provided: &[(&str, Option<&str>)],
+    ) -> Result<(), ClusterError>;
 
     async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError>;
 

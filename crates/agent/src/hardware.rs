@@ -33,8 +33,8 @@ enum Done {
 struct Running {
     job: Job,
     superseded: watch::Sender<bool>,
-    /// Once it has ended: the first look that shows what it left.
-    shown_by: Option<u64>,
+    /// Once it has ended: how, and the first look that shows what it left. The loop hears of both together.
+    ended: Option<(Outcome, u64)>,
 }
 
 struct Setback {
@@ -99,7 +99,7 @@ impl Hardware {
     }
 
     pub fn is_working(&self) -> bool {
-        self.jobs.values().any(|running| running.shown_by.is_none())
+        self.jobs.values().any(|running| running.ended.is_none())
     }
 
     /// Whether a job can start on a GPU: it has none, and was read at the last look.
@@ -128,7 +128,7 @@ impl Hardware {
         );
         let (superseded, watcher) = watch::channel(false);
         let work = work(self.gpus.clone(), self.clients.clone(), job.clone(), watcher);
-        self.jobs.insert(uuid.clone(), Running { job, superseded, shown_by: None });
+        self.jobs.insert(uuid.clone(), Running { job, superseded, ended: None });
         self.tasks.spawn(async move { Done::Worked(uuid, work.await) });
     }
 
@@ -184,9 +184,8 @@ impl Hardware {
             (None, inventory) => {
                 let unreadable = inventory.iter().flat_map(|inventory| &inventory.unreadable);
                 // A GPU that is being changed is expected to read oddly.
-                let at_work = |index| {
-                    self.jobs.values().any(|run| run.job.gpu.index == index && run.shown_by.is_none())
-                };
+                let at_work =
+                    |index| self.jobs.values().any(|run| run.job.gpu.index == index && run.ended.is_none());
                 unreadable
                     .filter(|bad| !at_work(bad.index))
                     .map(|bad| Finding::new(Reason::DriverError, bad))
@@ -254,9 +253,13 @@ impl Hardware {
         let Ok(mut fresh) = result else { return };
         // One failed query must not take a GPU's devices from its pods.
         let is_obscured = |gpu: &Gpu| fresh.unreadable.iter().any(|bad| bad.index == gpu.index && !bad.lost);
-        self.jobs.retain(|_, run| {
-            run.shown_by.is_none_or(|look| look > self.looks_ended) || is_obscured(&run.job.gpu)
-        });
+        let looks = self.looks_ended;
+        let is_shown = |run: &Running| {
+            run.ended.as_ref().is_some_and(|(_, look)| *look <= looks) && !is_obscured(&run.job.gpu)
+        };
+        for (_, run) in self.jobs.extract_if(.., |_, run| is_shown(run)).collect::<Vec<_>>() {
+            self.retire(run);
+        }
         let mut stale = self.inventory.take().map(|inventory| inventory.gpus).unwrap_or_default();
         stale.retain(|gpu| self.jobs.contains_key(&gpu.uuid) || is_obscured(gpu));
         fresh.gpus.retain(|gpu| stale.iter().all(|old| old.uuid != gpu.uuid));
@@ -266,24 +269,31 @@ impl Hardware {
     }
 
     fn take_outcome(&mut self, gpu: GpuUuid, outcome: Outcome) {
+        if let Outcome::Failed(trouble) = &outcome {
+            tracing::warn!("{}", trouble.finding.text);
+        }
         self.look_again();
-        let Some(Running { job, shown_by, .. }) = self.jobs.get_mut(&gpu) else { return };
-        *shown_by = Some(self.look_wanted);
-        match outcome {
-            Outcome::Done => drop(self.setbacks.remove(&gpu)),
-            Outcome::Abandoned => {}
-            Outcome::Failed(trouble) => {
-                tracing::warn!("{}", trouble.finding.text);
+        if let Some(run) = self.jobs.get_mut(&gpu) {
+            run.ended = Some((outcome, self.look_wanted));
+        }
+    }
+
+    fn retire(&mut self, Running { job, ended, .. }: Running) {
+        let Job { gpu, role, .. } = job;
+        match ended {
+            Some((Outcome::Done, _)) => drop(self.setbacks.remove(&gpu.uuid)),
+            Some((Outcome::Failed(trouble), _)) => {
                 let attempts =
-                    self.setbacks.get(&gpu).map_or(1, |earlier| earlier.attempts.saturating_add(1));
+                    self.setbacks.get(&gpu.uuid).map_or(1, |earlier| earlier.attempts.saturating_add(1));
                 let pause = match trouble.remedy {
                     Remedy::Time => Duration::from_millis(500 << attempts.min(10)).min(LONGEST_BACKOFF),
                     _ => LAST_RESORT,
                 };
-                let (role, mode) = (job.role.clone(), job.gpu.mode());
-                self.setbacks
-                    .insert(gpu, Setback { role, trouble, attempts, retry_at: Instant::now() + pause, mode });
+                let setback =
+                    Setback { role, trouble, attempts, retry_at: Instant::now() + pause, mode: gpu.mode() };
+                self.setbacks.insert(gpu.uuid, setback);
             }
+            Some((Outcome::Abandoned, _)) | None => {}
         }
     }
 }

@@ -128,9 +128,9 @@ impl Publisher {
             return true;
         }
         // Someone may have chosen another config this very moment, and must not read our `success` as theirs.
-        let about = report.config.iter().filter(|_| report.state() == MigState::Success);
-        let provided = about.map(|name| (MIG_CONFIG_LABEL.to_owned(), name.clone())).collect();
-        let result = self.cluster.set_labels(&labels, &provided).await;
+        let about = report.config.as_deref().or(node.label(MIG_CONFIG_LABEL).filter(|name| name.is_empty()));
+        let provided = (report.state() == MigState::Success).then_some((MIG_CONFIG_LABEL, about));
+        let result = self.cluster.set_labels(&labels, provided.as_slice()).await;
         self.succeeded(result)
     }
 

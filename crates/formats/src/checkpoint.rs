@@ -70,7 +70,10 @@ impl Checkpoint {
                 0 if instances.is_empty() => Role::Whole,
                 1 => Role::Mig(MigWish::Recorded(instances)),
                 _ => {
-                    return Err(device.error("MigMode must be 1, or 0 with no instances").help(REMAKE).into());
+                    return Err(device
+                        .error("MigMode must be 1, or 0 with no instances")
+                        .help(REMAKE)
+                        .into());
                 }
             };
             if gpus.insert(GpuUuid::new(name), (role, uuid.location())).is_some() {

@@ -139,17 +139,22 @@ impl Cluster for Kubernetes {
         Ok(pods.iter().map(views::pod).collect())
     }
 
-    async fn set_labels(&self, labels: &Labels, provided: &Labels) -> Result<(), ClusterError> {
+    async fn set_labels(
+        &self,
+        labels: &Labels,
+        provided: &[(&str, Option<&str>)],
+    ) -> Result<(), ClusterError> {
         const DOING: &str = "labelling the Node";
         if provided.is_empty() {
             let patch = Patch::Merge(json!({"metadata": {"labels": labels}}));
             self.node.update(request(DOING, self.nodes.patch(&self.name, &ours(), &patch)).await?, false);
             return Ok(());
         }
-        let operation = |op: &'static str| move |(key, value): (&String, &String)| json!({"op": op, "path": format!("/metadata/labels/{}", key.replace('/', "~1")), "value": value});
+        let operation = |op: &str, key: &str, value: Option<&str>| json!({"op": op, "path": format!("/metadata/labels/{}", key.replace('/', "~1")), "value": value});
+        let tests = provided.iter().map(|(key, value)| operation("test", key, *value));
         self.json_patch(
             DOING,
-            provided.iter().map(operation("test")).chain(labels.iter().map(operation("add"))).collect(),
+            tests.chain(labels.iter().map(|(key, value)| operation("add", key, Some(value)))).collect(),
         )
         .await
     }

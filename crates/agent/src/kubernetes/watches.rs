@@ -41,9 +41,15 @@ pub(super) async fn follow<K>(
                 handle(Ok(event));
             }
             // The role of NVIDIA's MIG manager may list pods but not watch them.
-            Err(watcher::Error::WatchStartFailed(kube::Error::Api(status)) | watcher::Error::WatchError(status)) if status.code == 403 => {
+            Err(
+                watcher::Error::WatchStartFailed(kube::Error::Api(status))
+                | watcher::Error::WatchError(status),
+            ) if status.code == 403 => {
                 if !std::mem::replace(&mut is_polling, true) {
-                    tracing::info!("our role does not allow watching {}, so they are listed every {POLL:?}", K::plural(&()));
+                    tracing::info!(
+                        "our role does not allow watching {}, so they are listed every {POLL:?}",
+                        K::plural(&())
+                    );
                 }
                 tokio::time::sleep(POLL).await;
                 events = start(watcher::Config::default().any_semantic());

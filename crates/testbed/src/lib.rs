@@ -1,0 +1,17 @@
+//! What gpuwright is tested on.
+//!
+//! A [`World`] runs the whole agent in this process, against stand-ins, and checks its promises at every step.
+//! A [`Cluster`] runs the real program on a real kubelet. Both are a [`Stage`], so one story plays on either.
+
+pub mod bench;
+mod cluster;
+pub mod history;
+mod program;
+mod stage;
+pub mod story;
+mod world;
+
+pub use cluster::{Cluster, NODE};
+pub use program::Running;
+pub use stage::{Outlook, Stage, layouts};
+pub use world::{PodSpec, PodStage, Sabotage, Setup, World};

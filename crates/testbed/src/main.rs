@@ -1,0 +1,85 @@
+//! The demo, the benchmarks, and the replay of a history. `cargo xtask` runs this after setting things up.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use gpuwright_testbed::{Cluster, Setup, World, bench, history, story};
+
+#[derive(Parser)]
+enum Task {
+    /// With no program, the agent runs in this process against stand-ins
+    Demo { program: Option<PathBuf> },
+    Bench {
+        program: PathBuf,
+        #[arg(long, default_value = "100")]
+        changes: usize,
+        #[arg(long, default_value = "1")]
+        seed: u64,
+    },
+    /// Replays one seed with its log, or plays the seeds from `seed` up to `end` quietly
+    History { seed: u64, end: Option<u64> },
+}
+
+fn print_step(action: &str, outcome: &str, time: Duration) {
+    println!("{:>5.2} s  {action:<31} {outcome}", time.as_secs_f64());
+}
+
+/// Logs show the paused clock.
+struct Clock(std::sync::OnceLock<tokio::time::Instant>);
+
+impl tracing_subscriber::fmt::time::FormatTime for Clock {
+    fn format_time(&self, line: &mut tracing_subscriber::fmt::format::Writer<'_>) -> std::fmt::Result {
+        write!(line, "{:8.3}", self.0.get_or_init(tokio::time::Instant::now).elapsed().as_secs_f64())
+    }
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo { program: Some(program) } => {
+            println!("Starting a Kubernetes cluster whose node has two simulated H100s");
+            Cluster::with(&program, story::GPUS, async |cluster| {
+                let _agent = cluster.start_agent(&[])?;
+                story::tell(cluster, print_step).await
+            })
+        }
+        Task::Demo { program: None } => {
+            println!("Two simulated H100s, with stand-ins for Kubernetes whose delays are modelled");
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+            runtime
+                .block_on(async { story::tell(&World::started(Setup::new(story::GPUS))?, print_step).await })
+        }
+        Task::Bench { program, changes, seed } => {
+            let bench::Idle { times, memory } =
+                Cluster::with(&program, bench::GPUS, async |cluster| bench::idle(cluster, 21).await)?;
+            println!(
+                "Idle node, label to allocatable: median {:.0?}, worst {:.0?}",
+                times[times.len() / 2],
+                times[times.len() - 1]
+            );
+            memory.inspect(|(resident, anonymous)| {
+                println!("The agent's memory: {resident} KiB resident, {anonymous} KiB of it anonymous")
+            });
+            let churn = Cluster::with(&program, bench::GPUS, async |cluster| {
+                bench::churn(cluster, changes, seed).await
+            })?;
+            println!("{changes} changes under a stream of pods: {churn:#?}");
+            ensure!(churn.is_clean(), "the target is no lost pod, no destroyed instance and no crash");
+            Ok(())
+        }
+        Task::History { seed, end: Some(end) } => {
+            let failures = (seed..end)
+                .filter_map(|seed| history::play(seed, None).err())
+                .inspect(|error| println!("{error:#}"))
+                .count();
+            ensure!(failures == 0, "{failures} histories failed");
+            Ok(())
+        }
+        Task::History { seed, end: None } => {
+            let logs = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_target(false);
+            logs.with_timer(Clock(Default::default())).init();
+            history::play(seed, None)
+        }
+    }
+}

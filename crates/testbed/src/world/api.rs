@@ -1,0 +1,225 @@
+//! Stand-ins for the API server and the scheduler.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use gpuwright_agent::{Cluster, ClusterError, Condition, Labels, NodeView, PodView, StatusChange};
+use gpuwright_api::MIG_STATE_LABEL;
+use tokio::sync::watch;
+
+use super::Sabotage;
+use super::state::{PodStage, Seam, Shared, State};
+
+const US: &str = "node-1";
+
+fn refusal(status: u16, message: &str) -> ClusterError {
+    ClusterError { message: message.to_owned(), status: Some(status) }
+}
+
+impl State {
+    fn show_node(&self) {
+        let (now, Some(life)) = (Some(self.node.clone()), &self.agent) else { return };
+        life.node.send_if_modified(|seen| std::mem::replace(seen, now.clone()) != now);
+    }
+}
+
+impl Seam {
+    async fn request<T>(
+        &self,
+        act: impl FnOnce(&mut State) -> Result<T, ClusterError>,
+    ) -> Result<T, ClusterError> {
+        self.step().await;
+        self.world.lag(1..=8).await;
+        let Some(result) = self.world.edit(|state| state.api_is_up.then(|| act(state))) else {
+            self.world.lag(1..=5000).await;
+            return Err(ClusterError { message: "the API server does not answer".to_owned(), status: None });
+        };
+        self.world.lag(1..=4).await;
+        result
+    }
+
+    async fn write(
+        &self,
+        act: impl FnOnce(&mut State) -> Result<(), ClusterError>,
+    ) -> Result<(), ClusterError> {
+        let write = |state: &mut State| {
+            state.writes += 1;
+            act(state).map(|()| state.show_node())
+        };
+        self.request(write).await
+    }
+
+    fn life<T: Default>(
+        &self,
+        pick: impl FnOnce(&super::state::Life) -> watch::Receiver<T>,
+    ) -> watch::Receiver<T> {
+        self.world.peek(|state| state.agent.as_ref().map_or_else(|| watch::channel(T::default()).1, pick))
+    }
+}
+
+#[async_trait]
+impl Cluster for Seam {
+    fn node(&self) -> watch::Receiver<Option<NodeView>> {
+        self.life(|life| life.node.subscribe())
+    }
+
+    fn pods(&self) -> watch::Receiver<Vec<PodView>> {
+        self.life(|life| life.pods.subscribe())
+    }
+
+    async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError> {
+        self.request(|state| Ok(state.pod_views())).await
+    }
+
+    async fn set_labels(
+        &self,
+        labels: &Labels,
+        provided: &[(&str, Option<&str>)],
+    ) -> Result<(), ClusterError> {
+        let mut labels = labels.clone();
+        if self.world.setup.sabotage == Some(Sabotage::ClaimSuccess) {
+            labels.entry(MIG_STATE_LABEL.to_owned()).and_modify(|state| "success".clone_into(state));
+        }
+        self.write(|state| {
+            if provided.iter().any(|(key, value)| state.node.label(key) != *value) {
+                return Err(refusal(422, "the test of a JSON patch failed"));
+            }
+            if labels.get(MIG_STATE_LABEL).is_some_and(|state| state == "success") {
+                self.world.judge_success(state);
+            }
+            state.node.labels.extend(labels);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError> {
+        self.write(|state| {
+            state.node.capacity.extend(change.capacity.clone());
+            state.node.allocatable.extend(change.allocatable.clone());
+            state.node.condition = change.condition.clone().or(state.node.condition.take());
+            Ok(())
+        })
+        .await
+    }
+
+    async fn set_fence(&self, up: bool) -> Result<(), ClusterError> {
+        self.write(|state| {
+            state.node.fenced = up;
+            Ok(())
+        })
+        .await
+    }
+
+    async fn publish_event(&self, condition: &Condition, _warning: bool) -> Result<(), ClusterError> {
+        self.write(|state| {
+            state.events.push(condition.clone());
+            Ok(())
+        })
+        .await
+    }
+
+    async fn evict(&self, pod: &PodView) -> Result<(), ClusterError> {
+        self.write(|state| match state.pods.get_mut(&pod.uid) {
+            Some(known) if known.spec.protected => {
+                Err(refusal(429, &format!("evicting pod {} would violate its disruption budget", pod.name)))
+            }
+            known => {
+                known.into_iter().for_each(|known| known.deleting = true);
+                Ok(())
+            }
+        })
+        .await
+    }
+
+    async fn delete(&self, pod: &PodView) -> Result<(), ClusterError> {
+        self.write(|state| {
+            state.pods.remove(&pod.uid);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn take_reboot_turn(&self) -> Result<Vec<String>, ClusterError> {
+        self.request(|state| {
+            Ok(Some(state.turn.get_or_insert(US.to_owned()).clone())
+                .filter(|node| node != US)
+                .into_iter()
+                .collect())
+        })
+        .await
+    }
+
+    async fn end_reboot_turn(&self) -> Result<(), ClusterError> {
+        self.request(|state| {
+            state.turn.take_if(|node| node == US);
+            Ok(())
+        })
+        .await
+    }
+}
+
+/// The agent's watches, a little behind.
+pub(super) async fn feed_watches(world: Arc<Shared>) {
+    let mut changed = world.changed.subscribe();
+    loop {
+        world.lag(1..=10).await;
+        changed.mark_unchanged();
+        world.peek(|state| {
+            let (pods, Some(life)) = (state.pod_views(), state.agent.as_ref().filter(|_| state.api_is_up))
+            else {
+                return;
+            };
+            life.pods.send_if_modified(|seen| std::mem::replace(seen, pods.clone()) != pods);
+            state.show_node();
+        });
+        drop(changed.changed().await);
+    }
+}
+
+/// Knows counts and no device IDs, and binds by a view of the Node that is some milliseconds old.
+pub(super) async fn schedule(world: Arc<Shared>) {
+    let ignores_fence = world.setup.sabotage == Some(Sabotage::IgnoreFence);
+    let choose = |state: &mut State| {
+        let mut used = BTreeMap::<_, usize>::new();
+        state
+            .pods
+            .values()
+            .filter(|pod| pod.is_on_node())
+            .for_each(|pod| *used.entry(pod.resource()).or_default() += 1);
+        let waiting = state.pods.iter().filter(|(_, pod)| pod.stage == PodStage::Unscheduled);
+        let fitting = waiting.filter(|(_, pod)| {
+            let used = used.entry(pod.resource()).or_default();
+            *used += 1;
+            pod.resource().is_none_or(|name| *used <= state.node.allocatable.get(&name).copied().unwrap_or(0))
+        });
+        let chosen: Vec<_> = fitting.map(|(name, _)| name.clone()).collect();
+        (state.api_is_up && (ignores_fence || !state.node.fenced) && !chosen.is_empty()).then_some(chosen)
+    };
+    loop {
+        let chosen = world.until(choose).await;
+        world.lag(5..=70).await;
+        world.edit(|state| {
+            let excused = state.promises.is_upset();
+            for (_, pod) in state
+                .pods
+                .iter_mut()
+                .filter(|(name, pod)| chosen.contains(name) && pod.stage == PodStage::Unscheduled)
+            {
+                (pod.stage, pod.excused) = (PodStage::Bound, excused);
+            }
+        });
+    }
+}
+
+/// Pods that were deleted, or ended a while ago, leave the API server.
+pub(super) async fn collect_pods(world: Arc<Shared>) {
+    let is_done = |pod: &super::state::Pod| pod.deleting && !pod.is_on_node();
+    loop {
+        world.until(|state| state.pods.values().any(is_done).then_some(())).await;
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        world.edit(|state| state.pods.retain(|_, pod| !is_done(pod)));
+    }
+}

@@ -1,0 +1,190 @@
+//! The node around the agent: its GPUs, its services and DaemonSet pods, its power and its disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use gpuwright_agent::{Chores, Store};
+use gpuwright_machine::{Call, DriverError, Gpus, HostError, Lock, Power, Reply, Services};
+use gpuwright_model::{Gpu, GpuUuid, Inventory};
+use gpuwright_sim::{Client, SimGpus};
+
+use super::World;
+use super::state::{PodSpec, PodStage, Seam, Shared, State};
+
+pub(super) const DRIVER_DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Host {
+    /// Whether each unit is active. An active one has every GPU open, as has each DaemonSet pod.
+    pub units: BTreeMap<String, bool>,
+    pub daemons: Vec<PodSpec>,
+    pub other_clients: BTreeSet<String>,
+    /// What the agent asked of the host, in order.
+    pub log: Vec<String>,
+    pub is_rebooting: bool,
+    pub boots: u32,
+    /// The pods whose device someone else destroyed. They have nothing left to lose.
+    pub outlived: BTreeSet<String>,
+}
+
+impl Shared {
+    pub fn update_clients(&self, state: &State) {
+        let units = state.host.units.iter().filter(|(_, active)| **active).map(|(name, _)| name);
+        let pods =
+            state.pods.iter().filter(|(_, pod)| pod.spec.daemon_selector.is_some()).map(|(name, _)| name);
+        let clients: Vec<_> = units
+            .chain(pods)
+            .chain(&state.host.other_clients)
+            .map(|name| Client { name: name.clone() })
+            .collect();
+        self.machine(|machine| machine.gpus.iter_mut().for_each(|gpu| gpu.clients = clients.clone()));
+    }
+}
+
+impl Seam {
+    async fn driver(&self) -> SimGpus {
+        self.step().await;
+        self.world.lag(0..=self.world.setup.slowest_call_ms).await;
+        self.step().await;
+        SimGpus::new(self.world.simulator.clone(), DRIVER_DEADLINE)
+    }
+
+    async fn note(&self, entry: String) {
+        self.step().await;
+        self.world.edit(|state| state.host.log.push(entry));
+    }
+
+    async fn set_unit(&self, unit: &str, active: bool) -> Result<(), HostError> {
+        self.note(format!("{} {unit}", if active { "start" } else { "stop" })).await;
+        self.world.edit(|state| {
+            state.host.units.insert(unit.to_owned(), active);
+            self.world.update_clients(state);
+        });
+        self.world.lag(10..=300).await;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Gpus for Seam {
+    async fn inventory(&self) -> Result<Inventory, DriverError> {
+        self.driver().await.inventory().await
+    }
+
+    async fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError> {
+        self.driver().await.gpu(uuid).await
+    }
+
+    async fn perform(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
+        let driver = self.driver().await;
+        self.world.peek(|state| self.world.judge_call(state, gpu, call));
+        let reply = driver.perform(gpu, call).await;
+        self.world.edit(|_| ());
+        reply
+    }
+
+    async fn clients(&self, gpu: &Gpu) -> Vec<String> {
+        self.driver().await.clients(gpu).await
+    }
+
+    fn try_lock(&self) -> Result<Option<Lock>, DriverError> {
+        Ok(Some(Lock::default()))
+    }
+}
+
+#[async_trait]
+impl Services for Seam {
+    fn available(&self) -> bool {
+        true
+    }
+
+    async fn is_active(&self, unit: &str) -> Result<bool, HostError> {
+        self.step().await;
+        Ok(self.world.peek(|state| state.host.units.get(unit) == Some(&true)))
+    }
+
+    async fn stop(&self, unit: &str) -> Result<(), HostError> {
+        self.set_unit(unit, false).await
+    }
+
+    async fn start(&self, unit: &str) -> Result<(), HostError> {
+        self.set_unit(unit, true).await
+    }
+
+    async fn reload(&self) -> Result<(), HostError> {
+        self.note("reload".to_owned()).await;
+        Ok(())
+    }
+
+    async fn reboot(&self) -> Result<(), HostError> {
+        Power::reboot(self).await
+    }
+}
+
+#[async_trait]
+impl Power for Seam {
+    fn boot_id(&self) -> String {
+        self.world.simulator.boot_id()
+    }
+
+    async fn reboot(&self) -> Result<(), HostError> {
+        self.note("reboot".to_owned()).await;
+        self.world.peek(|state| self.world.judge_reboot(state));
+        World(self.world.clone()).reboot();
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Store for Seam {
+    async fn load(&self) -> Result<Option<Vec<u8>>, String> {
+        self.world.store.load().await
+    }
+
+    async fn save(&self, document: Vec<u8>) -> Result<(), String> {
+        self.step().await;
+        self.world.store.save(document).await
+    }
+
+    async fn set_aside(&self) -> Result<String, String> {
+        self.world.store.set_aside().await
+    }
+}
+
+#[async_trait]
+impl Chores for Seam {
+    async fn after_change(&self) -> Result<(), String> {
+        self.note("chores".to_owned()).await;
+        Ok(())
+    }
+
+    async fn persist(&self, config: &str) {
+        self.note(format!("persist {config}")).await;
+    }
+}
+
+/// The DaemonSet controller: a pod is there while its node label is `true`, or a finalizer keeps it.
+pub(super) async fn run_daemons(world: Arc<Shared>) {
+    let next = |state: &mut State| {
+        state.host.daemons.iter().find_map(|spec| {
+            let (name, selector) = (spec.app.clone()?, spec.daemon_selector.as_ref()?);
+            let is_due = match (state.node.label(selector) == Some("true"), state.pods.get(&name)) {
+                (true, pod) => pod.is_none(),
+                (false, pod) => pod.is_some_and(|pod| !pod.spec.protected),
+            };
+            is_due.then(|| (name, spec.clone()))
+        })
+    };
+    loop {
+        world.until(next).await;
+        world.lag(100..=1500).await;
+        world.edit(|state| {
+            if let Some((name, spec)) = next(state).filter(|(name, _)| state.pods.remove(name).is_none()) {
+                state.add_pod(&name, spec, PodStage::Running);
+            }
+            world.update_clients(state);
+        });
+    }
+}

@@ -1,0 +1,217 @@
+//! The checker. It watches what the agent does to the hardware, the kubelet and the Node, and uses no planner.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpuwright_machine::Call;
+use gpuwright_model::{DeviceId, Gpu, GpuUuid, Inventory, MigMode, MigStrategy, MigWish, Role};
+use tokio::time::{Instant, sleep};
+
+use super::state::{Shared, State};
+
+/// Configs whose names start with this can never work, so they allow no change.
+pub const IMPOSSIBLE: &str = "impossible";
+
+/// How long an agent that runs and is answered needs to make up for what it missed.
+const RECOVERY: Duration = Duration::from_secs(3);
+const LONGEST_FENCE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Promises {
+    pub violations: Vec<String>,
+    /// While this is set, pods can be lost to what no agent could prevent. It lasts at least until then.
+    upset: Option<Instant>,
+    /// Until then the agent may not have heard of an edit, or of drift.
+    unaware_until: Option<Instant>,
+    kubelet_restarted: Option<Instant>,
+    /// The GPUs that have differed from a wish since the last true `success`.
+    changeable: BTreeSet<GpuUuid>,
+}
+
+impl Promises {
+    pub fn broken(&mut self, violation: String) {
+        tracing::error!("world: {violation}");
+        self.violations.push(violation);
+    }
+
+    pub fn upset(&mut self, at_least: Duration) {
+        self.upset = self.upset.max(Some(Instant::now() + at_least));
+    }
+
+    pub fn is_upset(&self) -> bool {
+        self.upset.is_some()
+    }
+
+    pub fn unaware_for(&mut self, time: Duration) {
+        self.unaware_until = self.unaware_until.max(Some(Instant::now() + time));
+    }
+
+    pub fn is_unaware(&self) -> bool {
+        self.unaware_until.is_some_and(|until| Instant::now() < until)
+    }
+
+    pub fn note_kubelet_restart(&mut self) {
+        self.kubelet_restarted = Some(Instant::now());
+        self.upset(RECOVERY);
+    }
+
+    pub fn kubelet_is_new(&self) -> bool {
+        self.kubelet_restarted.is_some_and(|at| at.elapsed() < RECOVERY)
+    }
+}
+
+fn has_role(gpu: &Gpu, role: &Role) -> bool {
+    let layout = (gpu.mode() == MigMode::On).then(|| gpu.layout());
+    match role {
+        Role::Whole => layout.is_none(),
+        Role::Mig(MigWish::Layout(wanted)) => layout.as_ref() == Some(wanted),
+        Role::Mig(MigWish::Preset(preset)) => layout.is_some() && layout == preset.layout(gpu.profiles()),
+        _ => true,
+    }
+}
+
+impl Shared {
+    pub fn gpus(&self) -> Vec<Gpu> {
+        self.machine(|machine| machine.indices().filter_map(|index| machine.describe(index).ok()).collect())
+    }
+
+    /// The GPUs that differ from the selected config, or `None` if that cannot work.
+    fn deviating(&self, state: &State) -> Option<BTreeSet<GpuUuid>> {
+        let Some(name) = state.node.config() else { return Some(BTreeSet::new()) };
+        let inventory = Inventory { gpus: self.gpus(), ..Inventory::default() };
+        let intent = self.configs.borrow().clone()?.ok()?.select(Some(name), &inventory).ok()?.intent;
+        let deviating = inventory.gpus.into_iter().filter(|gpu| !has_role(gpu, intent.role(&gpu.uuid)));
+        (!name.starts_with(IMPOSSIBLE)).then(|| deviating.map(|gpu| gpu.uuid).collect())
+    }
+
+    /// Call this after each change to the label or the configs.
+    pub fn note_wish(&self, state: &mut State) {
+        let deviating = self.deviating(state);
+        state.promises.changeable.extend(deviating.into_iter().flatten());
+    }
+
+    /// Call this after each change to the hardware that the agent did not make.
+    pub fn note_drift(&self, state: &mut State) {
+        const UNNOTICED: Duration = Duration::from_secs(30);
+        state.promises.changeable.extend(self.gpus().into_iter().map(|gpu| gpu.uuid));
+        state.promises.unaware_for(UNNOTICED);
+        state.promises.upset(UNNOTICED);
+    }
+
+    /// Never disturb a holder; make the smallest change; destroy nothing for a wish that cannot work.
+    pub fn judge_call(&self, state: &mut State, uuid: &GpuUuid, call: Call) {
+        let Some(gpu) = self.gpus().into_iter().find(|gpu| gpu.uuid == *uuid) else { return };
+        let struck: Vec<_> = match call {
+            Call::DestroyCompute { instance, compute } => {
+                let parts = gpu.instances().iter().filter(|gi| gi.id == instance).flat_map(|gi| &gi.compute);
+                parts.filter(|ci| ci.id == compute).map(|ci| ci.uuid.clone()).chain([uuid.device()]).collect()
+            }
+            Call::SetMode(mode) if mode != gpu.mode() => gpu.device_ids().collect(),
+            Call::Reset => gpu.device_ids().collect(),
+            _ => return,
+        };
+        let victim =
+            state.pods.iter().find(|(_, pod)| pod.held().is_some_and(|device| struck.contains(device)));
+        if let Some((name, _)) = victim.filter(|(name, _)| !state.host.outlived.contains(*name)) {
+            state.promises.broken(format!("a held device was disturbed: {call} under pod {name}"));
+        }
+        self.note_wish(state);
+        if !state.promises.changeable.contains(uuid) {
+            state
+                .promises
+                .broken(format!("a GPU that needed no change was changed: {call} on GPU {}", gpu.index));
+        }
+    }
+
+    /// A pod gets a device that exists, and that nobody else has.
+    pub fn judge_grant(&self, state: &mut State, pod: &str, device: &DeviceId) {
+        let gpu = self.gpus().into_iter().find(|gpu| gpu.device_ids().any(|id| id == *device));
+        let Some(gpu) = gpu else {
+            if !state.promises.is_unaware() {
+                state.promises.broken(format!("pod {pod} was given {device}, which does not exist"));
+            }
+            state.host.outlived.insert(pod.to_owned());
+            return;
+        };
+        let whole = gpu.uuid.device();
+        let overlaps = |other: &DeviceId| {
+            other == device || (gpu.device_ids().any(|id| id == *other) && [other, device].contains(&&whole))
+        };
+        let owner = state
+            .pods
+            .iter()
+            .find(|(name, other)| !state.host.outlived.contains(*name) && other.held().is_some_and(overlaps));
+        if let Some((owner, _)) = owner {
+            state.promises.broken(format!("pod {pod} was given {device}, which pod {owner} holds"));
+        }
+    }
+
+    pub fn judge_reboot(&self, state: &mut State) {
+        if state.pods.values().any(|pod| pod.held().is_some())
+            || self.gpus().iter().any(|gpu| !gpu.processes.is_empty())
+        {
+            state.promises.broken("the node was rebooted while a GPU was held".to_owned());
+        }
+    }
+
+    /// Why `success` would be a lie now.
+    pub fn untruth(&self, state: &State) -> Option<String> {
+        match self.deviating(state) {
+            None => return Some("the config cannot work".to_owned()),
+            Some(gpus) if !gpus.is_empty() => return Some(format!("{gpus:?} differ from the config")),
+            Some(_) if self.setup.as_manager => return None,
+            Some(_) => {}
+        }
+        let is_whole =
+            |gpu: &Gpu| gpu.mode() == MigMode::Off || self.setup.settings.strategy == MigStrategy::None;
+        let devices = |gpu: &Gpu| {
+            if is_whole(gpu) { vec![gpu.uuid.device()] } else { gpu.device_ids().skip(1).collect() }
+        };
+        let existing: BTreeSet<_> = self.gpus().iter().flat_map(devices).collect();
+        let listed: BTreeSet<_> =
+            state.kubelet.lists.keys().flat_map(|name| state.kubelet.healthy(name)).collect();
+        let advertised: usize = state.node.allocatable.values().sum();
+        let counts = format!(
+            "{} devices exist, the kubelet has {} and the Node {advertised}",
+            existing.len(),
+            listed.len()
+        );
+        (existing != listed || advertised != existing.len()).then_some(counts)
+    }
+
+    pub fn judge_success(&self, state: &mut State) {
+        if state.promises.is_unaware() || state.promises.kubelet_is_new() {
+            return;
+        }
+        match self.untruth(state) {
+            Some(why) => state.promises.broken(format!("success was claimed although {why}")),
+            None => state.promises.changeable.clear(),
+        }
+    }
+}
+
+/// Ends an upset once the agent has had its chance, and times the fence.
+pub(super) async fn supervise(world: Arc<Shared>) {
+    let (mut calm_since, mut open_at) = (Instant::now(), Instant::now());
+    loop {
+        sleep(Duration::from_millis(250)).await;
+        let has_faults = world.machine(|machine| !machine.faults.is_empty());
+        world.peek(|state| {
+            let is_answered = state.agent.is_some() && state.api_is_up && state.kubelet.up_since.is_some();
+            // A call that hangs keeps a new agent from its first look.
+            if !is_answered || (has_faults && state.promises.is_upset()) || state.kubelet.lists.is_empty() {
+                calm_since = Instant::now();
+            }
+            let recovery =
+                if world.setup.calls_can_hang { RECOVERY + super::host::DRIVER_DEADLINE } else { RECOVERY };
+            state.promises.upset.take_if(|until| (*until).max(calm_since).elapsed() >= recovery);
+            if !state.node.fenced || !is_answered || state.promises.is_upset() {
+                open_at = Instant::now();
+            } else if open_at.elapsed() > LONGEST_FENCE {
+                open_at = Instant::now();
+                state.promises.broken(format!("the fence stood for over {LONGEST_FENCE:?}"));
+            }
+        });
+    }
+}

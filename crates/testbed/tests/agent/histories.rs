@@ -1,0 +1,39 @@
+use gpuwright_testbed::Sabotage;
+use gpuwright_testbed::history::play;
+
+fn play_all(seeds: std::ops::Range<u64>) {
+    let failures: Vec<_> =
+        seeds.filter_map(|seed| play(seed, None).err()).map(|error| format!("{error:#}")).collect();
+    assert!(failures.is_empty(), "{} histories failed:\n{}", failures.len(), failures.join("\n"));
+}
+
+#[test]
+fn the_first_thousand_histories_keep_every_promise_and_converge() {
+    play_all(0..1000);
+}
+
+#[test]
+fn the_second_thousand_histories_keep_every_promise_and_converge() {
+    play_all(1000..2000);
+}
+
+fn assert_caught(sabotage: Sabotage, violation: &str) {
+    let is_caught =
+        |seed| play(seed, Some(sabotage)).is_err_and(|error| format!("{error:#}").contains(violation));
+    assert!((0..300).any(is_caught), "the checker never said {violation:?}");
+}
+
+#[test]
+fn the_checker_catches_a_held_device_being_destroyed() {
+    assert_caught(Sabotage::HideHolders, "a held device was disturbed");
+}
+
+#[test]
+fn the_checker_catches_a_pod_being_lost() {
+    assert_caught(Sabotage::IgnoreFence, "was lost");
+}
+
+#[test]
+fn the_checker_catches_a_false_success() {
+    assert_caught(Sabotage::ClaimSuccess, "success was claimed although");
+}

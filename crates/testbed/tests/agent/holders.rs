@@ -1,0 +1,107 @@
+use super::*;
+
+/// Keeps the node supplied with short pods.
+fn queue(world: &World, count: usize) {
+    for number in 0..count {
+        let lifetime = Some(Duration::from_millis(1000 + 370 * (number as u64 % 7)));
+        world.add_pod(&format!("job-{number:03}"), PodSpec { lifetime, ..pod(SMALL) });
+    }
+}
+
+fn in_stage(world: &World, stage: PodStage) -> usize {
+    world.pods().iter().filter(|(_, other)| *other == stage).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_with_a_queue_of_pods_still_drains() -> Result<()> {
+    for seed in 0..10 {
+        let world = at(Setup { seed, ..Setup::new(H100) }, "all-1g.10gb").await?;
+        queue(&world, 200);
+        world.until("a full node", |world| in_stage(world, PodStage::Running) >= 4).await?;
+        world.reach("all-balanced").await?;
+        assert!(in_stage(&world, PodStage::Unscheduled) > 100, "the change waited for the queue to empty");
+        assert_eq!(in_stage(&world, PodStage::Lost), 0);
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_under_a_queue_of_pods_loses_none() -> Result<()> {
+    let world = at(Setup::new(H100), "all-1g.10gb").await?;
+    queue(&world, 300);
+    for _ in 0..20 {
+        pass(2).await;
+        world.terminate_agent().await?;
+        assert!(!world.node().fenced);
+        pass(3).await;
+        world.start_agent();
+    }
+    assert!(in_stage(&world, PodStage::Ended) > 20);
+    assert_eq!(in_stage(&world, PodStage::Lost), 0);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_holder_that_only_the_checkpoint_shows_survives_kubelet_restarts() -> Result<()> {
+    let world = at(Setup::new(H100), "all-1g.10gb").await?;
+    world.add_pod("init", PodSpec { in_init_container: true, ..pod(SMALL) });
+    let device = world.device_of("init").await?;
+    world.select("all-7g.80gb").await?;
+    for _ in 0..3 {
+        assert_says(&world.reports(Reason::WaitingForHolder).await?, &["pod default/init"]);
+        world.restart_kubelet();
+        pass(20).await;
+    }
+    assert_eq!(world.device_of("init").await?, device);
+    world.delete_pod("init").await?;
+    world.reports(Reason::Configured).await.map(drop)
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_process_of_a_pod_deleted_by_force_is_waited_for() -> Result<()> {
+    let world = at(Setup::new(H100), "all-1g.10gb").await?;
+    world.add_pod("stubborn", PodSpec { has_process: true, ..pod(SMALL) });
+    world.device_of("stubborn").await?;
+    world.select("all-7g.80gb").await?;
+    world.reports(Reason::WaitingForHolder).await?;
+    world.force_delete_pod("stubborn");
+    world
+        .node_until("the process alone", |node| {
+            node.message().contains("waits for process") && !node.message().contains("pod")
+        })
+        .await?;
+    assert_eq!(calls(&world).1, 0);
+    world.reports(Reason::Configured).await.map(drop)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_newer_wish_replaces_one_that_waits() -> Result<()> {
+    let world = at(Setup::new(H100), "all-1g.10gb").await?;
+    world.create_pod("long", SMALL).await?;
+    world.device_of("long").await?;
+    world.select("all-7g.80gb").await?;
+    world.reports(Reason::WaitingForHolder).await?;
+    assert_eq!(world.reach("all-1g.10gb").await?.offer(), "mig-1g.10gb=7");
+    assert_eq!(calls(&world).1, 0);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn eviction_is_opt_in_spares_pods_that_fit_and_respects_budgets() -> Result<()> {
+    let world = at(Setup::new(H100), "all-1g.10gb").await?;
+    for name in ["a", "b", "c"] {
+        world.add_pod(name, PodSpec { protected: true, ..pod(SMALL) });
+        world.device_of(name).await?;
+    }
+    world.select("all-balanced").await?;
+    assert_says(&world.reports(Reason::WaitingForHolder).await?, &["pod default/c"]);
+    pass(60).await;
+    assert!(!world.node().message().contains("budget"), "nothing was tried");
+
+    world.allow_eviction(Some(true));
+    world.node_until("the refusal", |node| node.message().contains("disruption budget")).await?;
+    ["a", "b", "c"].iter().for_each(|name| world.protect_pod(name, false));
+    world.reports(Reason::Configured).await?;
+    assert_eq!(in_stage(&world, PodStage::Running), 2);
+    Ok(())
+}
