@@ -3,6 +3,7 @@
 //! What was sent away is written down first, units in the saved state and pods in the labels themselves, so that
 //! exactly those come back, after a crash too.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use std::time::Duration;
 use gpuwright_api::{DEPLOY_LABEL_PREFIX, DEPLOY_PAUSED};
 use gpuwright_formats::{ClientsFile, Source};
 use gpuwright_machine::Job;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep};
 
 use crate::saved::Journal;
 use crate::{Duty, Labels, NodeView, Phase, PodView, Seams, Settings};
@@ -31,7 +32,7 @@ const PLUGINS: [Component; 2] = [
     ("gpu-feature-discovery", Some("gpu-feature-discovery")),
 ];
 
-const POD_POLL: Duration = Duration::from_secs(1);
+const POD_POLL: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(2);
 
 const WORKLOAD_VALIDATORS: [&str; 2] = ["nvidia-cuda-validator", "nvidia-device-plugin-validator"];
 const OPERATOR_VALIDATOR: [&str; 1] = ["nvidia-operator-validator"];
@@ -154,14 +155,13 @@ impl Clients {
             };
             pod.phase != Phase::Ended && paused.any(is_its_pod)
         };
-        // The watch only hurries this along: it may lag, and an empty view would pass for all of them having gone.
-        let (mut pods, deadline, begun) =
-            (self.seams.cluster.pods(), self.settings.clients_deadline, Instant::now());
+        // Not by the watch: it may lag, and an empty view would pass for all of them having gone.
+        let (deadline, begun) = (self.settings.clients_deadline, Instant::now());
         let pod = loop {
             match self.seams.cluster.list_pods().await?.into_iter().find(|pod| must_go(&pod)) {
                 None => return Ok(()),
                 Some(pod) if begun.elapsed() >= deadline => break pod,
-                Some(_) => drop(timeout(POD_POLL, pods.changed()).await),
+                Some(_) => sleep((begun.elapsed() / 4).clamp(*POD_POLL.start(), *POD_POLL.end())).await,
             }
         };
         let text = format!(

@@ -237,7 +237,7 @@ impl Agent {
         if let Some(plugin) = &self.plugin {
             let mut ledger = plugin.ledger();
             ledger.follow(&offer, &holds, &self.hardware.busy());
-            if self.survey.wants_refresh(ledger.is_unsettled()) {
+            if self.survey.wants_refresh(ledger.is_unsettled() || !self.reboot.gpus().is_empty()) {
                 ledger.resend();
             }
         }
@@ -343,7 +343,7 @@ impl Agent {
     fn seal_node(&self, now: &Assessment, seen: &Acknowledgement) -> bool {
         let devices: Vec<_> = now.inventory.gpus.iter().flat_map(Gpu::device_ids).collect();
         let is_idle =
-            self.hardware.busy().is_empty() && !devices.iter().any(|device| now.holds.is_held(device));
+            self.hardware.busy().is_empty() && crate::reboot::holders(&now.inventory, &now.holds).is_empty();
         is_idle && !self.comeback.is_running() && self.seal(&devices, seen)
     }
 

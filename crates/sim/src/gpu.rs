@@ -28,6 +28,8 @@ pub struct SimGpu {
     pub clients: Vec<Client>,
     /// False for a GPU passed through to a VM, where only a reboot resets it.
     pub resettable: bool,
+    /// The driver does not reset an Ampere GPU by itself, so a new mode waits for `nvidia-smi -r`.
+    pub needs_explicit_reset: bool,
     pub graphics_display_mode: bool,
     pub lost: bool,
 }
@@ -87,7 +89,7 @@ impl SimGpu {
             if !self.resettable {
                 return Ok(Some(Code::RESET_REQUIRED));
             }
-            if self.is_busy() || attached {
+            if self.is_busy() || attached || self.needs_explicit_reset {
                 return Ok(Some(Code::IN_USE));
             }
         }

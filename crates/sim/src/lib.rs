@@ -19,5 +19,5 @@ pub use catalogue::{Model, SpecError, catalogue, parse_spec};
 pub use driver_root::{MACHINE_LINK, lay_out_driver_root};
 pub use fault::{Effect, Fault, Operation};
 pub use gpu::{Client, ComputeProfile, SimGpu};
-pub use machine::{DEFAULT_DRIVER, Machine, UnknownDevice};
+pub use machine::{DEFAULT_DRIVER, Machine, UnknownDevice, Xid};
 pub use simulator::{SimError, Simulator};

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use gpuwright_machine::{Call, Code, Reply};
 use gpuwright_model::{
-    DeviceId, Gpu, GpuIndex, GpuUuid, Mig, MigMode, Minor, PciAddress, PciId, Process, Profile, join,
+    ComputeId, DeviceId, Gpu, GpuIndex, GpuUuid, InstanceId, Mig, MigMode, Minor, PciAddress, PciId, Process,
+    Profile, join,
 };
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -29,6 +30,16 @@ pub struct Machine {
     pub calls: BTreeMap<Operation, u64>,
     /// The real processes that have the simulated library open.
     pub attached: Vec<u32>,
+    /// Every Xid error so far. Each listener keeps its own place in this list.
+    pub xids: Vec<Xid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Xid {
+    pub gpu: GpuIndex,
+    pub code: u32,
+    /// `None` if it strikes the whole GPU.
+    pub instance: Option<(InstanceId, ComputeId)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -64,6 +75,7 @@ impl Machine {
             processes: Vec::new(),
             clients: Vec::new(),
             resettable: true,
+            needs_explicit_reset: false,
             graphics_display_mode: false,
             lost: false,
         };
@@ -75,7 +87,25 @@ impl Machine {
             faults: Vec::new(),
             calls: BTreeMap::new(),
             attached: Vec::new(),
+            xids: Vec::new(),
         }
+    }
+
+    /// The newest CUDA release that the driver runs.
+    pub fn cuda_version(&self) -> (u32, u32) {
+        const FIRST_BRANCHES: [(u32, (u32, u32)); 9] = [
+            (590, (13, 1)),
+            (580, (13, 0)),
+            (575, (12, 9)),
+            (570, (12, 8)),
+            (560, (12, 6)),
+            (550, (12, 4)),
+            (535, (12, 2)),
+            (525, (12, 0)),
+            (470, (11, 4)),
+        ];
+        let branch = version(&self.driver_version).first().copied().unwrap_or(0);
+        FIRST_BRANCHES.iter().find(|(first, _)| branch >= *first).map_or((11, 0), |(_, cuda)| *cuda)
     }
 
     pub fn indices(&self) -> impl Iterator<Item = GpuIndex> + use<> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use gpuwright_agent::HostClients;
+use gpuwright_agent::{Condition, HostClients};
 use gpuwright_api::{DEPLOY_PAUSED, MIG_CONFIG_LABEL, Reason};
 use gpuwright_machine::Code;
 use gpuwright_model::{GpuIndex, MigStrategy};
@@ -49,10 +49,14 @@ enum Happening {
     Drift,
 }
 
-/// Plays one history on a paused clock. The error names the seed.
-pub fn play(seed: u64, sabotage: Option<Sabotage>) -> Result<()> {
+/// Plays one history on a paused clock. Returns the Events that the agent published, or an error that names the seed.
+pub fn play(seed: u64, sabotage: Option<Sabotage>) -> Result<Vec<Condition>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build()?;
-    let outcome = runtime.block_on(async { History::new(seed, sabotage)?.run().await });
+    let outcome = runtime.block_on(async {
+        let history = History::new(seed, sabotage)?;
+        let world = history.world.clone();
+        history.run().await.map(|()| world.events())
+    });
     outcome.with_context(|| format!("seed {seed}; replay it with: cargo xtask history {seed}"))
 }
 

@@ -79,7 +79,7 @@ fn main() -> Result<()> {
         Task::History { seed, end: None } => {
             let logs = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_target(false);
             logs.with_timer(Clock(Default::default())).init();
-            history::play(seed, None)
+            history::play(seed, None).map(drop)
         }
     }
 }

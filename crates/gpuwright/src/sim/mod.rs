@@ -6,8 +6,8 @@ mod smi;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpuwright_model::{DeviceId, Gpu, PciId, join};
-use gpuwright_sim::{Capture, Client, Machine, SimGpu, catalogue, lay_out_driver_root};
+use gpuwright_model::{DeviceId, Gpu, GpuIndex, PciId, join};
+use gpuwright_sim::{Capture, Client, Machine, SimGpu, Xid, catalogue, lay_out_driver_root};
 
 use crate::hardware::HardwareArgs;
 use crate::output::{self, Format};
@@ -31,6 +31,15 @@ pub enum Command {
     },
     /// End the processes on a GPU or MIG device
     Release { uuid: String },
+    /// Raise an Xid error, which programs on the simulated library receive as an event
+    Xid {
+        code: u32,
+        #[arg(long, value_name = "INDEX")]
+        gpu: u32,
+        /// Strike only this MIG device of the GPU
+        #[arg(long, value_name = "UUID")]
+        device: Option<String>,
+    },
     /// Reboot the machine, which loses what real hardware loses
     Reboot,
     /// Unload the driver and load it again, which loses the same
@@ -69,6 +78,9 @@ pub struct SetArgs {
     /// False is a GPU passed through to a VM, where a mode change waits for a reboot
     #[arg(long, value_name = "BOOL")]
     resettable: Option<bool>,
+    /// A mode change on Ampere stays pending until nvidia-smi resets the GPU
+    #[arg(long, value_name = "BOOL")]
+    needs_explicit_reset: Option<bool>,
     /// Workstation cards report no MIG in this mode
     #[arg(long, value_name = "BOOL")]
     graphics_display_mode: Option<bool>,
@@ -100,6 +112,9 @@ pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
                 if machine.release(&DeviceId::new(&uuid))? > 0 { "is released" } else { "was not held" }
             ))
         }),
+        Command::Xid { code, gpu, device } => {
+            hardware.lasting_simulator()?.with(|machine| xid(machine, GpuIndex(gpu), code, device))?
+        }
         Command::Reboot => Ok(hardware.lasting_simulator()?.with(Machine::reboot)?),
         Command::ReloadDriver => Ok(hardware.lasting_simulator()?.with(Machine::reload_driver)?),
         Command::Set(args) => hardware.lasting_simulator()?.with(|machine| args.apply(machine))?,
@@ -160,6 +175,21 @@ fn models(format: Format) -> Result<()> {
     })
 }
 
+fn xid(machine: &mut Machine, index: GpuIndex, code: u32, device: Option<String>) -> Result<()> {
+    let gpu = machine
+        .gpus
+        .get(index.0 as usize)
+        .ok_or_else(|| no_such_gpu(index.0 as usize, machine.gpus.len()))?;
+    let find = |uuid: String| {
+        let mut parts = gpu.instances.iter().flat_map(|gi| gi.compute.iter().map(move |ci| (gi, ci)));
+        let found = parts.find(|(_, ci)| ci.uuid.as_str() == uuid).map(|(gi, ci)| (gi.id, ci.id));
+        found.with_context(|| format!("GPU {index} has no MIG device {uuid}; it has {}", join(gpu.devices())))
+    };
+    let instance = device.map(find).transpose()?;
+    machine.xids.push(Xid { gpu: index, code, instance });
+    Ok(())
+}
+
 fn no_such_gpu(index: usize, count: usize) -> anyhow::Error {
     anyhow!("there is no GPU {index}; there are {}", join(0..count))
 }
@@ -176,6 +206,7 @@ impl SetArgs {
         for gpu in gpus {
             gpu.resettable = self.resettable.unwrap_or(gpu.resettable);
             gpu.graphics_display_mode = self.graphics_display_mode.unwrap_or(gpu.graphics_display_mode);
+            gpu.needs_explicit_reset = self.needs_explicit_reset.unwrap_or(gpu.needs_explicit_reset);
             gpu.lost = self.lost.unwrap_or(gpu.lost);
             gpu.pci_id = self.pci_id.unwrap_or(gpu.pci_id);
             if let Some(names) = &self.clients {

@@ -163,10 +163,8 @@ impl Cluster for Seam {
 
 /// The agent's watches, a little behind.
 pub(super) async fn feed_watches(world: Arc<Shared>) {
-    let mut changed = world.changed.subscribe();
     loop {
         world.lag(1..=10).await;
-        changed.mark_unchanged();
         world.peek(|state| {
             let (pods, Some(life)) = (state.pod_views(), state.agent.as_ref().filter(|_| state.api_is_up))
             else {
@@ -175,7 +173,7 @@ pub(super) async fn feed_watches(world: Arc<Shared>) {
             life.pods.send_if_modified(|seen| std::mem::replace(seen, pods.clone()) != pods);
             state.show_node();
         });
-        drop(changed.changed().await);
+        world.changed.notified().await;
     }
 }
 
@@ -203,11 +201,15 @@ pub(super) async fn schedule(world: Arc<Shared>) {
         world.lag(5..=70).await;
         world.edit(|state| {
             let excused = state.promises.is_upset();
-            for (_, pod) in state
+            for (name, pod) in state
                 .pods
                 .iter_mut()
                 .filter(|(name, pod)| chosen.contains(name) && pod.stage == PodStage::Unscheduled)
             {
+                tracing::debug!(
+                    "world: pod {name} is bound, with {:?} allocatable",
+                    state.node.allocatable.values()
+                );
                 (pod.stage, pod.excused) = (PodStage::Bound, excused);
             }
         });

@@ -73,7 +73,7 @@ impl State {
     fn lose(&mut self, name: &str, why: &str) {
         let Some(pod) = self.pods.get_mut(name).filter(|pod| pod.is_on_node()) else { return };
         pod.stage = PodStage::Lost;
-        if !pod.excused && !self.promises.is_upset() {
+        if !pod.excused && !pod.deleting && !self.promises.is_upset() {
             self.promises.broken(format!("pod {name} was lost: {why}"));
         }
     }
@@ -137,6 +137,11 @@ impl Kubelet for Seam {
                 self.world.lag(2..=13).await;
                 self.world.edit(|state| {
                     if is_current(state) {
+                        tracing::debug!(
+                            "world: {name} lists {}, {} Healthy",
+                            list.len(),
+                            list.iter().filter(|device| device.healthy).count()
+                        );
                         state.kubelet.lists.insert(name.clone(), list);
                         state.write_checkpoint();
                     }
@@ -223,7 +228,7 @@ pub(super) async fn start(world: Arc<Shared>, spared: bool) {
             state.agent.as_ref().is_some_and(|agent| agent.number == life && agent.terminate.is_some());
         for name in orphans.iter().filter(|_| state.kubelet.is_awake(READMISSION)) {
             state.pods.entry(name.clone()).and_modify(|pod| pod.stage = PodStage::Lost);
-            if was_attended && !spared {
+            if was_attended && !spared && !state.host.outlived.contains(name) {
                 state
                     .promises
                     .broken(format!("a restarted kubelet killed pod {name}, whose device was not Healthy"));
@@ -299,6 +304,7 @@ async fn allocate(world: &Shared, pod: &str, resource: ResourceName) -> Result<(
         if state.kubelet.up_since.is_none() || !state.kubelet.plugins.contains_key(&resource) {
             return Err("the kubelet or the plugin stopped during the call".to_owned());
         }
+        tracing::debug!("world: pod {pod} is given {device}");
         world.judge_grant(state, pod, &device);
         state.pods.entry(pod.to_owned()).and_modify(|pod| pod.device = Some(device.clone()));
         state.kubelet.allocations.push(Allocation { pod: pod.to_owned(), resource, device });

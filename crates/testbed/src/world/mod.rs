@@ -90,8 +90,7 @@ impl World {
             store: Default::default(),
             configs: watch::Sender::new(Some(Ok(Arc::new(MigConfigs::Generated)))),
             state: Mutex::new(state),
-            changed: watch::Sender::new(()),
-            born: Instant::now(),
+            changed: Default::default(),
             setup,
         });
         tokio::spawn(api::feed_watches(world.clone()));
@@ -352,15 +351,10 @@ impl World {
         })
     }
 
-    pub fn age(&self) -> Duration {
-        self.0.born.elapsed()
-    }
-
     pub async fn until(&self, what: &str, holds: impl Fn(&Self) -> bool) -> Result<()> {
-        let mut changed = self.0.changed.subscribe();
         let wait = async {
             while !holds(self) {
-                drop(changed.changed().await);
+                self.0.changed.notified().await;
             }
         };
         let described = || {

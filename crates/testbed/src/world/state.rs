@@ -8,9 +8,9 @@ use std::time::Duration;
 use gpuwright_agent::{Condition, Configs, MemoryStore, NodeView, Phase, PodView};
 use gpuwright_model::{DeviceId, PodName, ResourceName};
 use gpuwright_sim::{Machine, Simulator};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::AbortHandle;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::Setup;
 use super::host::Host;
@@ -138,8 +138,8 @@ pub(super) struct Shared {
     pub store: MemoryStore,
     pub configs: watch::Sender<Configs>,
     pub state: Mutex<State>,
-    pub changed: watch::Sender<()>,
-    pub born: Instant,
+    /// Not a watch channel, which wakes its waiters in a random order.
+    pub changed: Notify,
 }
 
 impl Shared {
@@ -150,7 +150,7 @@ impl Shared {
 
     pub fn edit<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
         let result = self.peek(act);
-        self.changed.send_replace(());
+        self.changed.notify_waiters();
         result
     }
 
@@ -160,12 +160,11 @@ impl Shared {
 
     /// Waits until `find` finds something.
     pub async fn until<T>(&self, mut find: impl FnMut(&mut State) -> Option<T>) -> T {
-        let mut changed = self.changed.subscribe();
         loop {
             if let Some(found) = self.peek(&mut find) {
                 return found;
             }
-            drop(changed.changed().await);
+            self.changed.notified().await;
         }
     }
 

@@ -37,3 +37,10 @@ fn the_checker_catches_a_pod_being_lost() {
 fn the_checker_catches_a_false_success() {
     assert_caught(Sabotage::ClaimSuccess, "success was claimed although");
 }
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..40 {
+        assert_eq!(play(seed, None).unwrap(), play(seed, None).unwrap(), "seed {seed}");
+    }
+}

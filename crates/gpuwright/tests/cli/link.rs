@@ -1,0 +1,80 @@
+//! Under the name `nvidia-mig-parted`.
+
+use super::*;
+
+fn parted(host: &Host, line: &str, variables: &[(&str, &str)]) -> Ran {
+    let link = host.path("nvidia-mig-parted");
+    let _ = std::os::unix::fs::symlink(PROGRAM, &link);
+    finish(host.bare(link, line).env("GPUWRIGHT_SIM_DIR", "sim").envs(variables.iter().copied()))
+}
+
+#[test]
+fn each_subcommand_prints_the_originals_success_line() {
+    let host = Host::new(A100);
+    host.config(&[on("all", "1g.5gb: 7")]);
+    for (line, success) in [
+        ("assert -a -f config.yaml", "Selected MIG configuration is valid"),
+        ("-d apply -f config.yaml -c wish", "MIG configuration applied successfully"),
+        ("assert -dm -f config.yaml", "Selected MIG mode settings from configuration currently applied"),
+        ("assert -config-file=config.yaml --mode-only=false", "Selected MIG configuration currently applied"),
+        ("checkpoint -f saved.json", "MIG configuration checkpointed successfully"),
+        ("restore --checkpoint-file saved.json", "MIG configuration restored successfully"),
+    ] {
+        assert_eq!(parted(&host, line, &[]).ok(), format!("{success}\n"));
+    }
+    assert!(parted(&host, "-v", &[]).ok().starts_with("nvidia-mig-parted version "));
+}
+
+#[test]
+fn mistakes_give_the_originals_exit_codes() {
+    let host = Host::new(A100);
+    assert!(parted(&host, "", &[]).ok().contains("generate-config"));
+    assert_eq!(parted(&host, "frob", &[]).says(&["No help topic for 'frob'"]).status, Some(3));
+    parted(&host, "apply --frob", &[]).fails(&["--frob"]);
+    parted(&host, "apply -c all-1g.5gb", &[]).fails(&["Missing required flags 'config-file'"]);
+    parted(&host, "restore", &[]).fails(&["Missing required flags 'checkpoint-file'"]);
+    parted(&host, "apply -f absent.yaml", &[]).fails(&["Error parsing config file", "absent.yaml"]);
+    parted(&host, "export -o xml", &[]).fails(&["yaml, json"]);
+}
+
+#[test]
+fn variables_stand_in_for_flags_which_beat_them() {
+    let host = Host::new(A100);
+    host.config(&[on("all", "1g.5gb: 7")]);
+    let variables = [
+        ("MIG_PARTED_CONFIG_FILE", "config.yaml"),
+        ("MIG_PARTED_MODE_CHANGE_ONLY", "T"),
+        ("MIG_PARTED_HOOKS_FILE", ""),
+    ];
+    parted(&host, "apply", &variables).ok();
+    assert_eq!(host.layouts(), ["no instances"]);
+    parted(&host, "apply --mode-only=0", &variables).ok();
+    assert_eq!(host.layouts(), ["7 × 1g.5gb"]);
+    parted(&host, "apply -f config.yaml", &[("MIG_PARTED_DEBUG", "yes")]).fails(&["true or false"]);
+}
+
+#[test]
+fn a_config_comes_from_standard_input_and_is_validated_without_a_driver() {
+    let host = Host::new(A100);
+    host.config(&[on("all", "99g.999gb: 1000")]);
+    finish(host.bare(PROGRAM, "mig assert -a -f -").stdin(fs::File::open(host.path("config.yaml")).unwrap()))
+        .ok();
+}
+
+#[test]
+fn a_broken_config_spoils_only_itself() {
+    let host = Host::new(A100);
+    host.write(
+        "two.yaml",
+        format!(
+            "version: v1\nmig-configs:\n  off: [{}]\n  bad: [{}]\n",
+            on("all", "1g.5gb: 1"),
+            on("all", "1g: 1")
+        ),
+    );
+    parted(&host, "apply -f two.yaml -c false", &[])
+        .says(&["warning", "\"bad\", which is not selected"])
+        .ok();
+    parted(&host, "apply -f two.yaml -c bad", &[]).fails(&["two.yaml:4", "not a MIG profile name"]);
+    parted(&host, "apply -f two.yaml", &[]).fails(&["--selected-config: bad, off"]);
+}

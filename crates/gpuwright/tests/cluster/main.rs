@@ -1,0 +1,42 @@
+//! The program on a real cluster. Each test starts its own, which needs root and the tools that
+//! `cargo xtask test` installs.
+#![cfg(test)]
+
+mod agent;
+mod manager;
+
+use std::path::Path;
+
+use anyhow::Result;
+use gpuwright_api::Reason;
+use gpuwright_testbed::{Cluster, Outlook, Stage, layouts};
+use serde_json::json;
+
+fn on_cluster(gpus: &str, test: impl AsyncFnOnce(&Cluster) -> Result<()> + Send) -> Result<()> {
+    Cluster::with(Path::new(env!("CARGO_BIN_EXE_gpuwright")), gpus, test)
+}
+
+/// Waits for a reason, and checks its message.
+async fn expect(cluster: &Cluster, reason: Reason, parts: &[&str]) -> Result<gpuwright_agent::NodeView> {
+    let node = cluster.reports(reason).await?;
+    parts
+        .iter()
+        .for_each(|part| assert!(node.message().contains(part), "no {part:?} in: {}", node.message()));
+    Ok(node)
+}
+
+/// A file with `all-disabled`, and configs that each give every GPU one layout.
+fn configs(layouts: &[(&str, &str)]) -> String {
+    let config = |(name, layout): &(&str, &str)| {
+        format!("  {name}: [{{devices: all, mig-enabled: true, mig-devices: {{{layout}}}}}]\n")
+    };
+    format!(
+        "version: v1\nmig-configs:\n  all-disabled: [{{devices: all, mig-enabled: false}}]\n{}",
+        layouts.iter().map(config).collect::<String>()
+    )
+}
+
+async fn set_configmap(cluster: &Cluster, text: &str) -> Result<()> {
+    let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "mig", "namespace": "gpuwright"}, "data": {"config.yaml": text}});
+    cluster.apply(&map.to_string()).await
+}

@@ -1,0 +1,233 @@
+//! Questions about a GPU or a MIG device.
+
+use std::ffi::{c_char, c_int};
+
+use gpuwright_machine::Code;
+use gpuwright_model::{Instance, MigMode, Process};
+use gpuwright_sim::SimGpu;
+use nvml_wrapper_sys::bindings as sys;
+
+use crate::abi::{Pointer, Result, field, version};
+use crate::handle::{Kind, Place};
+use crate::session::gpu;
+
+type Device = Pointer<sys::nvmlDevice_st>;
+
+/// In bytes.
+fn memory(device: Device) -> Result<u64> {
+    let (index, part) = device.either()?;
+    let mib = gpu(index, |gpu| match part {
+        Some(place) => Ok(gpu.profile_of(instance_around(place, gpu)?)?.memory_mib),
+        None => gpu.model.memory_mib.ok_or(Code::NOT_SUPPORTED),
+    });
+    Ok(mib?.saturating_mul(1 << 20))
+}
+
+fn instance_around(place: Place, gpu: &SimGpu) -> Result<&Instance> {
+    place.compute_in(gpu).and(gpu.instance(place.instance))
+}
+
+fn pci(gpu: &SimGpu) -> sys::nvmlPciInfo_t {
+    let mut numbers =
+        gpu.pci_address.as_str().split([':', '.']).map(|part| u32::from_str_radix(part, 16).unwrap_or(0));
+    let [domain, bus, device] = std::array::from_fn(|_| numbers.next().unwrap_or(0));
+    sys::nvmlPciInfo_t {
+        busIdLegacy: field(&format!("{domain:04X}:{bus:02X}:{device:02X}.0")),
+        domain,
+        bus,
+        device,
+        pciDeviceId: gpu.pci_id.0,
+        pciSubSystemId: gpu.pci_subsystem.0,
+        busId: field(&format!("{domain:08X}:{bus:02X}:{device:02X}.0")),
+    }
+}
+
+/// A GPU in MIG mode answers with the processes of all its instances.
+fn processes(device: Device, count: Pointer<u32>, infos: Pointer<sys::nvmlProcessInfo_t>) -> Result {
+    let (index, part) = device.either()?;
+    let found = gpu(index, |gpu| {
+        let only = part.map(|place| place.compute_in(gpu)).transpose()?;
+        let info = |process: &Process| {
+            let place =
+                crate::instance::mig_devices(index, gpu).find(|(_, part)| part.uuid == process.device);
+            let (gpuInstanceId, computeInstanceId) =
+                place.map_or((u32::MAX, u32::MAX), |(at, _)| (at.instance.0, at.compute.0));
+            sys::nvmlProcessInfo_t { pid: process.pid, usedGpuMemory: 0, gpuInstanceId, computeInstanceId }
+        };
+        Ok(gpu
+            .processes
+            .iter()
+            .filter(|process| only.is_none_or(|part| part.uuid == process.device))
+            .map(info)
+            .collect::<Vec<_>>())
+    })?;
+    let room = count.get()? as usize;
+    count.put(found.len().try_into().unwrap_or(u32::MAX))?;
+    if found.len() > room { Err(Code::INSUFFICIENT_SIZE) } else { infos.put_all(&found) }
+}
+
+exports! {
+    fn nvmlDeviceGetIndex(device: sys::nvmlDevice_t, out: *mut u32) {
+        let index = device.gpu()?;
+        gpu(index, |_| out.put(index.0))
+    }
+
+    fn nvmlDeviceGetUUID(device: sys::nvmlDevice_t, text: *mut c_char, room: u32) {
+        let (index, part) = device.either()?;
+        gpu(index, |gpu| match part {
+            Some(place) => text.put_text(place.compute_in(gpu)?.uuid.as_str(), room),
+            None => text.put_text(gpu.uuid.as_str(), room),
+        })
+    }
+
+    fn nvmlDeviceGetName(device: sys::nvmlDevice_t, text: *mut c_char, room: u32) {
+        let (index, part) = device.either()?;
+        gpu(index, |gpu| match part {
+            Some(place) => {
+                let profile = instance_around(place, gpu)?.device(place.compute_in(gpu)?).profile;
+                text.put_text(&format!("{} MIG {profile}", gpu.model.product), room)
+            }
+            None => text.put_text(&gpu.model.product, room),
+        })
+    }
+
+    fn nvmlDeviceGetVbiosVersion(device: sys::nvmlDevice_t, text: *mut c_char, room: u32) {
+        gpu(device.gpu()?, |gpu| text.put_text(gpu.model.vbios.as_deref().unwrap_or_default(), room))
+    }
+
+    fn nvmlDeviceGetMinorNumber(device: sys::nvmlDevice_t, minor: *mut u32) {
+        gpu(device.gpu()?, |gpu| minor.put(gpu.minor.0))
+    }
+
+    fn nvmlDeviceGetPciInfo_v3(device: sys::nvmlDevice_t, info: *mut sys::nvmlPciInfo_t) {
+        gpu(device.gpu()?, |gpu| info.put(pci(gpu)))
+    }
+
+    fn nvmlDeviceGetNumaNodeId(device: sys::nvmlDevice_t, node: *mut u32) {
+        gpu(device.gpu()?, |gpu| node.put(gpu.numa_node.ok_or(Code::NOT_SUPPORTED)?))
+    }
+
+    fn nvmlDeviceGetMemoryInfo(device: sys::nvmlDevice_t, info: *mut sys::nvmlMemory_t) {
+        let total = memory(device)?;
+        info.put(sys::nvmlMemory_t { total, free: total, used: 0 })
+    }
+
+    fn nvmlDeviceGetMemoryInfo_v2(device: sys::nvmlDevice_t, info: *mut sys::nvmlMemory_v2_t) {
+        let (total, version) = (memory(device)?, version::<sys::nvmlMemory_v2_t>(2));
+        if info.cast::<u32>().get()? != version {
+            return Err(Code::ARGUMENT_VERSION_MISMATCH);
+        }
+        info.put(sys::nvmlMemory_v2_t { version, total, reserved: 0, free: total, used: 0 })
+    }
+
+    fn nvmlDeviceGetCudaComputeCapability(device: sys::nvmlDevice_t, major: *mut c_int, minor: *mut c_int) {
+        let capability = gpu(device.gpu()?, |gpu| Ok(gpu.model.compute_capability))?;
+        major.put(capability.0.cast_signed()).and(minor.put(capability.1.cast_signed()))
+    }
+
+    fn nvmlDeviceGetArchitecture(device: sys::nvmlDevice_t, architecture: *mut u32) {
+        architecture.put(match gpu(device.gpu()?, |gpu| Ok(gpu.model.compute_capability))? {
+            (7, 5) => sys::NVML_DEVICE_ARCH_TURING,
+            (7, _) => sys::NVML_DEVICE_ARCH_VOLTA,
+            (8, 9) => sys::NVML_DEVICE_ARCH_ADA,
+            (8, _) => sys::NVML_DEVICE_ARCH_AMPERE,
+            (9, _) => sys::NVML_DEVICE_ARCH_HOPPER,
+            (10..=12, _) => sys::NVML_DEVICE_ARCH_BLACKWELL,
+            _ => sys::NVML_DEVICE_ARCH_UNKNOWN,
+        })
+    }
+
+    fn nvmlDeviceGetComputeRunningProcesses_v2 | nvmlDeviceGetComputeRunningProcesses_v3
+        (device: sys::nvmlDevice_t, count: *mut u32, infos: *mut sys::nvmlProcessInfo_t)
+    {
+        processes(device, count, infos)
+    }
+
+    fn nvmlDeviceGetGraphicsRunningProcesses_v2 | nvmlDeviceGetGraphicsRunningProcesses_v3
+        (device: sys::nvmlDevice_t, count: *mut u32, _infos: *mut sys::nvmlProcessInfo_t)
+    {
+        gpu(device.either()?.0, |_| count.put(0))
+    }
+
+    fn nvmlDeviceGetTopologyCommonAncestor(first: sys::nvmlDevice_t, second: sys::nvmlDevice_t, level: *mut u32) {
+        let [first, second] = [first, second].map(|device| gpu(device.gpu()?, |gpu| Ok((gpu.minor, gpu.numa_node))));
+        level.put(match (first?, second?) {
+            (first, second) if first == second => sys::nvmlGpuLevel_enum_NVML_TOPOLOGY_INTERNAL,
+            (first, second) if first.1 == second.1 => sys::nvmlGpuLevel_enum_NVML_TOPOLOGY_NODE,
+            _ => sys::nvmlGpuLevel_enum_NVML_TOPOLOGY_SYSTEM,
+        })
+    }
+
+    // Simulated GPUs have no NVLink, and answer as PCIe cards without it do.
+    fn nvmlDeviceGetNvLinkState(device: sys::nvmlDevice_t, _link: u32, _active: *mut u32) {
+        gpu(device.gpu()?, |_| Err(Code::NOT_SUPPORTED))
+    }
+
+    fn nvmlDeviceGetNvLinkRemotePciInfo_v2(device: sys::nvmlDevice_t, _link: u32, _info: *mut sys::nvmlPciInfo_t) {
+        gpu(device.gpu()?, |_| Err(Code::NOT_SUPPORTED))
+    }
+
+    fn nvmlDeviceGetGpuFabricInfo(device: sys::nvmlDevice_t, _info: *mut sys::nvmlGpuFabricInfo_t) {
+        gpu(device.gpu()?, |_| Err(Code::NOT_SUPPORTED))
+    }
+
+    fn nvmlDeviceIsMigDeviceHandle(device: sys::nvmlDevice_t, answer: *mut u32) {
+        answer.put(device.either()?.1.is_some().into())
+    }
+
+    fn nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device: sys::nvmlDevice_t, parent: *mut sys::nvmlDevice_t) {
+        parent.put(Place::of(device.place(Kind::MigDevice)?.gpu).handle(Kind::Gpu))
+    }
+
+    fn nvmlDeviceGetGpuInstanceId(device: sys::nvmlDevice_t, id: *mut u32) {
+        let place = device.mig_device()?;
+        gpu(place.gpu, |gpu| id.put(instance_around(place, gpu)?.id.0))
+    }
+
+    fn nvmlDeviceGetComputeInstanceId(device: sys::nvmlDevice_t, id: *mut u32) {
+        let place = device.mig_device()?;
+        gpu(place.gpu, |gpu| id.put(place.compute_in(gpu)?.id.0))
+    }
+
+    fn nvmlDeviceGetAttributes_v2(device: sys::nvmlDevice_t, attributes: *mut sys::nvmlDeviceAttributes_t) {
+        let place = device.mig_device()?;
+        gpu(place.gpu, |gpu| {
+            let (profile, part) = (gpu.profile_of(instance_around(place, gpu)?)?, place.compute_in(gpu)?);
+            let info = crate::compute::profile_info(gpu, place, part.profile.0)?;
+            attributes.put(sys::nvmlDeviceAttributes_t {
+                multiprocessorCount: info.multiprocessorCount,
+                sharedCopyEngineCount: info.sharedCopyEngineCount,
+                sharedDecoderCount: info.sharedDecoderCount,
+                sharedEncoderCount: info.sharedEncoderCount,
+                sharedJpegCount: info.sharedJpegCount,
+                sharedOfaCount: info.sharedOfaCount,
+                gpuInstanceSliceCount: profile.name.slices,
+                computeInstanceSliceCount: part.slices,
+                memorySizeMB: profile.memory_mib,
+            })
+        })
+    }
+
+    fn nvmlDeviceGetMaxMigDeviceCount(device: sys::nvmlDevice_t, count: *mut u32) {
+        gpu(device.gpu()?, |gpu| count.put(slots(gpu)))
+    }
+
+    fn nvmlDeviceGetMigDeviceHandleByIndex(device: sys::nvmlDevice_t, slot: u32, out: *mut sys::nvmlDevice_t) {
+        let index = device.gpu()?;
+        gpu(index, |gpu| {
+            gpu.require_mig_on()?;
+            let missing = if slot < slots(gpu) { Code::NOT_FOUND } else { Code::INVALID_ARGUMENT };
+            out.put(crate::instance::mig_devices(index, gpu).nth(slot as usize).ok_or(missing)?.0.handle(Kind::MigDevice))
+        })
+    }
+}
+
+fn slots(gpu: &SimGpu) -> u32 {
+    gpu.model
+        .mig_profiles
+        .iter()
+        .map(|profile| profile.name.slices)
+        .max()
+        .filter(|_| gpu.mode == MigMode::On)
+        .unwrap_or(0)
+}

@@ -1,0 +1,111 @@
+//! This process's connection to the simulated machine.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use gpuwright_machine::Code;
+use gpuwright_model::GpuIndex;
+use gpuwright_sim::{Effect, MACHINE_LINK, Machine, Operation, SimGpu, Simulator};
+
+use crate::abi::{Result, own_path};
+
+/// With the number of `nvmlInit` calls that have not been matched by `nvmlShutdown`.
+static SESSION: Mutex<Option<(Simulator, usize)>> = Mutex::new(None);
+
+fn session() -> MutexGuard<'static, Option<(Simulator, usize)>> {
+    SESSION.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn folder() -> Option<PathBuf> {
+    let in_root = || {
+        own_path()?
+            .canonicalize()
+            .ok()?
+            .ancestors()
+            .map(|root| root.join(MACHINE_LINK))
+            .find(|link| link.exists())
+    };
+    in_root().or_else(|| std::env::var_os("GPUWRIGHT_SIM_DIR").map(PathBuf::from))
+}
+
+fn open() -> Result<Simulator> {
+    let folder =
+        folder().ok_or("GPUWRIGHT_SIM_DIR is not set, and the library is in no driver root".to_owned());
+    folder.and_then(|folder| Simulator::in_folder(&folder, None).map_err(|error| error.to_string())).map_err(
+        |cause| {
+            eprintln!("simulated NVML: {cause}");
+            Code::DRIVER_NOT_LOADED
+        },
+    )
+}
+
+pub fn init() -> Result {
+    let mut session = session();
+    let (simulator, count) = session.clone().map_or_else(|| open().map(|simulator| (simulator, 0)), Ok)?;
+    within(&simulator, |machine| {
+        machine.attached.extend((count == 0).then(std::process::id));
+        Ok(())
+    })?;
+    *session = Some((simulator, count + 1));
+    Ok(())
+}
+
+pub fn shutdown() -> Result {
+    let mut session = session();
+    match session.take().ok_or(Code::UNINITIALIZED)? {
+        (simulator, 1) => {
+            drop(simulator.with(|machine| machine.attached.retain(|pid| *pid != std::process::id())))
+        }
+        (simulator, count) => *session = Some((simulator, count - 1)),
+    }
+    Ok(())
+}
+
+/// Runs one exported function, after any fault that is set on it.
+pub fn enter(name: &str, body: impl FnOnce() -> Result) -> u32 {
+    let run = || {
+        let open_now = session().as_ref().map(|(simulator, _)| simulator.clone());
+        let simulator = open_now.map_or_else(
+            || if name.starts_with("nvmlInit") { open() } else { Err(Code::UNINITIALIZED) },
+            Ok,
+        )?;
+        simulator
+            .with(|machine| machine.begin_function(name))
+            .ok()
+            .flatten()
+            .map_or(Ok(()), Effect::suffer)?;
+        body()
+    };
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(Code::UNKNOWN)).err().map_or(0, |code| code.0)
+}
+
+fn within<T>(simulator: &Simulator, act: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
+    let loaded = |machine: &mut Machine| {
+        if machine.driver_loaded { act(machine) } else { Err(Code::DRIVER_NOT_LOADED) }
+    };
+    simulator.with(loaded).unwrap_or(Err(Code::UNKNOWN))
+}
+
+pub fn machine<T>(act: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
+    let (simulator, _) = session().clone().ok_or(Code::UNINITIALIZED)?;
+    within(&simulator, act)
+}
+
+pub fn gpu<T>(index: GpuIndex, read: impl FnOnce(&SimGpu) -> Result<T>) -> Result<T> {
+    machine(|machine| read(machine.gpu(index)?))
+}
+
+/// Counts a call, and suffers any fault that is set on its kind.
+pub fn begin(operation: Operation, index: GpuIndex) -> Result {
+    machine(|machine| Ok(machine.begin(operation, index)))?.map_or(Ok(()), Effect::suffer)
+}
+
+pub fn change<T>(
+    operation: Operation,
+    index: GpuIndex,
+    act: impl FnOnce(&mut SimGpu) -> Result<T>,
+) -> Result<T> {
+    begin(operation, index)?;
+    machine(|machine| act(machine.gpu_mut(index)?))
+}

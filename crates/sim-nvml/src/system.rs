@@ -1,0 +1,70 @@
+//! Starting and stopping, versions, and finding devices.
+
+use std::ffi::{c_char, c_int};
+
+use gpuwright_machine::Code;
+use gpuwright_model::GpuIndex;
+use gpuwright_sim::{Machine, Operation};
+use nvml_wrapper_sys::bindings as sys;
+
+use crate::abi::Result;
+use crate::handle::{Kind, Place};
+use crate::instance::mig_devices;
+use crate::session::{self, machine};
+
+fn gpu_handle(index: GpuIndex) -> Result<sys::nvmlDevice_t> {
+    session::begin(Operation::Read, index)?;
+    session::gpu(index, |_| Ok(Place::of(index).handle(Kind::Gpu)))
+}
+
+fn mig_handle(machine: &mut Machine, uuid: &str) -> Result<sys::nvmlDevice_t> {
+    let mut all = machine.indices().zip(&machine.gpus).flat_map(|(index, gpu)| mig_devices(index, gpu));
+    all.find(|(_, part)| part.uuid.as_str() == uuid)
+        .map(|(place, _)| place.handle(Kind::MigDevice))
+        .ok_or(Code::NOT_FOUND)
+}
+
+exports! {
+    fn nvmlInit | nvmlInit_v2 () { session::init() }
+
+    fn nvmlInitWithFlags(_flags: u32) { session::init() }
+
+    fn nvmlShutdown() { session::shutdown() }
+
+    fn nvmlSystemGetDriverVersion(text: *mut c_char, room: u32) {
+        machine(|machine| text.put_text(&machine.driver_version, room))
+    }
+
+    fn nvmlSystemGetNVMLVersion(text: *mut c_char, room: u32) {
+        machine(|machine| text.put_text(&format!("{}.{}", machine.cuda_version().0, machine.driver_version), room))
+    }
+
+    fn nvmlSystemGetCudaDriverVersion | nvmlSystemGetCudaDriverVersion_v2 (version: *mut c_int) {
+        let (major, minor) = machine(|machine| Ok(machine.cuda_version()))?;
+        version.put((major * 1000 + minor * 10).cast_signed())
+    }
+
+    fn nvmlDeviceGetCount | nvmlDeviceGetCount_v2 (count: *mut u32) {
+        machine(|machine| count.put(machine.gpus.len().try_into().unwrap_or(u32::MAX)))
+    }
+
+    fn nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2 (index: u32, device: *mut sys::nvmlDevice_t) {
+        device.put(gpu_handle(GpuIndex(index))?)
+    }
+
+    fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, device: *mut sys::nvmlDevice_t) {
+        let uuid = uuid.text()?;
+        device.put(match machine(|machine| Ok(machine.index_of(&gpuwright_model::GpuUuid::new(&uuid)).ok()))? {
+            Some(index) => gpu_handle(index)?,
+            None => machine(|machine| mig_handle(machine, &uuid))?,
+        })
+    }
+
+    fn nvmlDeviceGetHandleByPciBusId | nvmlDeviceGetHandleByPciBusId_v2 (address: *const c_char, device: *mut sys::nvmlDevice_t) {
+        let address = address.text()?;
+        let find = |machine: &mut Machine| {
+            machine.indices().zip(&machine.gpus).find(|(_, gpu)| gpu.is_at(&address)).map(|(index, _)| index).ok_or(Code::NOT_FOUND)
+        };
+        device.put(gpu_handle(machine(find)?)?)
+    }
+}

@@ -1,0 +1,127 @@
+//! `cargo xtask`: each task does all of its own set-up.
+
+mod tools;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use crate::tools::Tools;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Repartition two simulated H100s around a running pod, and time each step
+    Demo,
+    /// Check the format, run the linters, and run every test
+    Test,
+    /// Measure changes on the real cluster, idle and under a stream of pods: [--changes N] [--seed N]
+    Bench {
+        #[arg(allow_hyphen_values = true)]
+        flags: Vec<String>,
+    },
+    /// Replay one seeded history with its log, or play the seeds from SEED up to END
+    History { seed: u64, end: Option<u64> },
+}
+
+fn main() -> Result<()> {
+    std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
+    let tools = Tools::new()?;
+    match Task::parse() {
+        Task::Demo => {
+            let (program, has_cluster) =
+                (build()?.join("gpuwright"), tools.optional("the real cluster", Tools::cluster)?.is_some());
+            run(testbed("demo").args(has_cluster.then_some(program)))
+        }
+        Task::Test => test(&tools),
+        Task::Bench { flags } => {
+            tools.cluster()?;
+            build()?;
+            run(&mut cargo("build --release --locked --package gpuwright"))?;
+            run(testbed("bench").arg(target().join("release/gpuwright")).args(flags))
+        }
+        Task::History { seed, end } => {
+            build()?;
+            run(testbed("history").args([seed].into_iter().chain(end).map(|number| number.to_string())))
+        }
+    }
+}
+
+fn test(tools: &Tools) -> Result<()> {
+    run(&mut cargo("fmt --all --check"))?;
+    run(&mut cargo("clippy --workspace --all-targets --locked -- --deny warnings"))?;
+    if let Some(shellcheck) = tools.optional("shellcheck", Tools::shellcheck)? {
+        run(Command::new(shellcheck).args([".ci/run", "xtask/cluster.sh"]))?;
+    }
+    run(&mut cargo("test --workspace --locked"))?;
+
+    let mut with_tools = cargo("test --workspace --locked --tests -- --ignored with_tools");
+    match tools.optional("the tests with NVIDIA's header and Python binding", Tools::python)? {
+        Some(python) => {
+            run(Command::new(python.ruff).args(["check", "--no-cache", "crates"]))?;
+            with_tools.env("TOOLS_PYTHON", python.interpreter).env("NVML_HEADER", python.header)
+        }
+        None => with_tools.args(["--skip", "header", "--skip", "python"]),
+    };
+    for (program, package, tests) in
+        [("dbus-daemon", "dbus", "over_the_bus"), ("systemd-analyze", "systemd", "systemd_accepts")]
+    {
+        if tools
+            .optional(&format!("the test with {program}"), |tools| tools.system(program, package))?
+            .is_none()
+        {
+            with_tools.args(["--skip", tests]);
+        }
+    }
+    run(&mut with_tools)?;
+
+    if tools.optional("the tests on the real cluster", Tools::cluster)?.is_some() {
+        // One cluster keeps two cores busy.
+        run(&mut cargo("test --workspace --locked --test cluster -- --ignored --test-threads 1"))?;
+    }
+    Ok(())
+}
+
+fn target() -> PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()).into()
+}
+
+/// Returns the folder with the programs.
+fn build() -> Result<PathBuf> {
+    run(&mut cargo("build --workspace --locked")).map(|()| target().join("debug"))
+}
+
+fn testbed(task: &str) -> Command {
+    let mut command = Command::new(target().join("debug/gpuwright-testbed"));
+    command.arg(task);
+    command
+}
+
+fn cargo(line: &str) -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.args(line.split(' '));
+    // `cargo run` describes xtask in these, and build scripts that watch them would run again at each switch.
+    for (name, _) in std::env::vars_os() {
+        if name
+            .to_str()
+            .is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+        {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let line: Vec<_> = [command.get_program()]
+        .into_iter()
+        .chain(command.get_args())
+        .map(|word| word.to_string_lossy())
+        .collect();
+    let line = line.join(" ");
+    let status = command.status().with_context(|| format!("cannot run {line}"))?;
+    ensure!(status.success(), "{line} ended with {status}");
+    Ok(())
+}
