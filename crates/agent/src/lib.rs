@@ -1,4 +1,4 @@
-//! The loop that keeps one node's GPUs as declared. Start at [`run`], and at `reconcile.rs` for one pass.
+//! The loop that keeps one node's GPUs as declared. Start at [`run`], and at `reconcile/mod.rs` for one pass.
 //!
 //! The loop sees the world only through [`Seams`], so tests run it whole on a paused clock.
 

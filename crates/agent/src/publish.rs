@@ -31,6 +31,10 @@ pub(crate) fn counts(ledger: &Ledger, seen: &Acknowledgement, node: &NodeView) -
         };
         change.allocatable.insert(name.clone(), allocatable);
     }
+    // Our view of the Node may be from before a kubelet tick, and lifting the fence on stale counts loses pods.
+    if node.fenced {
+        return change;
+    }
     let differs =
         |now: &BTreeMap<_, usize>, name: &_, count: &mut usize| now.get(name).copied().unwrap_or(0) != *count;
     change.capacity.retain(|name, count| differs(&node.capacity, name, count));
@@ -44,8 +48,8 @@ pub(crate) struct Publisher {
     /// As NVIDIA's MIG manager, we may have a role that covers the Node but not its status.
     status_is_optional: bool,
     status_is_forbidden: bool,
-    /// The last condition that was logged and sent as an Event.
-    announced: Option<Condition>,
+    /// The last report that was logged.
+    announced: Option<Report>,
     last_error: Option<ClusterError>,
     events: JoinSet<()>,
 }
@@ -95,16 +99,21 @@ impl Publisher {
             }
         }
         if let Some((condition, report)) = change.condition.zip(report) {
-            self.announce(condition, report.state() == MigState::Failed);
+            self.announce(condition, report);
         }
         true
     }
 
-    fn announce(&mut self, condition: Condition, warning: bool) {
-        if self.announced.replace(condition.clone()).as_ref() == Some(&condition) {
+    fn announce(&mut self, condition: Condition, report: &Report) {
+        let before = self.announced.replace(report.clone());
+        if before.as_ref().is_some_and(|before| before.condition() == condition) {
             return;
         }
         tracing::info!("{}: {}", condition.reason, condition.message);
+        if before.is_some_and(|before| !report.is_transition_from(&before)) {
+            return;
+        }
+        let warning = report.state() == MigState::Failed;
         while self.events.try_join_next().is_some() {}
         let cluster = self.cluster.clone();
         self.events.spawn(async move {

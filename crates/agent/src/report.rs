@@ -43,6 +43,19 @@ impl Report {
         self.reason().state()
     }
 
+    /// Whether this deserves an Event. Holders come and go without one, and so do the steps of a retry.
+    pub fn is_transition_from(&self, before: &Self) -> bool {
+        let failures = |report: &Self| {
+            report
+                .findings
+                .iter()
+                .filter(|finding| finding.reason.state() == MigState::Failed)
+                .cloned()
+                .collect::<Vec<_>>()
+        };
+        (self.reason(), &self.config, failures(self)) != (before.reason(), &before.config, failures(before))
+    }
+
     pub fn condition(&self) -> Condition {
         let mut findings: Vec<_> = self.findings.iter().collect();
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.reason));

@@ -12,7 +12,7 @@ pub struct ClientsFile {
 
 impl ClientsFile {
     pub fn parse(source: &Arc<Source>) -> Result<Self, Invalid> {
-        if crate::documents(source).is_empty() && !source.text.contains("ConfigMap") {
+        if source.is_blank() {
             return Ok(Self::default());
         }
         Self::from_document(&Document::only(source, Kind::Clients)?)

@@ -44,7 +44,7 @@ pub struct HooksFile {
 impl HooksFile {
     pub fn parse(source: &Arc<Source>) -> Result<Self, Invalid> {
         // Emptying the file is how people switch hooks off.
-        if crate::documents(source).is_empty() && !source.text.contains("ConfigMap") {
+        if source.is_blank() {
             return Ok(Self::default());
         }
         Self::from_document(&Document::only(source, Kind::Hooks)?)

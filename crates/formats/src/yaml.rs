@@ -187,8 +187,9 @@ pub(crate) fn parse(source: &Arc<Source>, budget: &mut Budget) -> Vec<Parsed> {
     for item in Parser::new_from_str(&source.text) {
         let finished = match item {
             Ok((event, span)) => builder.take(event, span_of(&span.start, &span.end)),
-            Err(error) => Err(builder
-                .error(span_of(error.marker(), error.marker()), format!("not valid YAML: {}", error.info()))),
+            Err(error) => {
+                Err(builder.syntax_error(span_of(error.marker(), error.marker()), &error.info().to_string()))
+            }
         };
         match finished {
             Ok(Some(root)) if !root.is_null() => {
@@ -238,9 +239,32 @@ impl Builder<'_> {
         Diagnostic::error(message).at(Location { source: self.source.clone(), span })
     }
 
+    fn too_deep(&self, span: Span) -> Diagnostic {
+        self.error(span, format!("this is nested deeper than the limit of {MOST_DEPTH}"))
+    }
+
+    fn syntax_error(&self, span: Span, cause: &str) -> Diagnostic {
+        let error = self.error(span, format!("not valid YAML: {cause}"));
+        match cause {
+            // The parser looks ahead, and can reach its own limit before we see the first bracket.
+            _ if cause.contains("recursion limit") => self.too_deep(span),
+            _ if self.source.text.contains('\u{a0}') => error.help(
+                "the file has non-breaking spaces, as text from a web page does; replace them with spaces",
+            ),
+            _ if self.source.text.starts_with("```") => {
+                error.help("remove the Markdown fences around the file")
+            }
+            _ if cause.contains("tab") => error.help("indent with spaces, on this line and the next"),
+            _ if cause.contains("mapping values") => error.help(
+                "check the indentation, and that a space follows each colon, on this line and the one before",
+            ),
+            _ => error,
+        }
+    }
+
     fn spend(&mut self, span: Span, values: usize, bytes: usize, depth: usize) -> Result<(), Diagnostic> {
         if self.open.len() + depth > MOST_DEPTH {
-            return Err(self.error(span, format!("this is nested deeper than the limit of {MOST_DEPTH}")));
+            return Err(self.too_deep(span));
         }
         let Some((values, bytes)) =
             self.budget.values.checked_sub(values).zip(self.budget.bytes.checked_sub(bytes))

@@ -25,18 +25,29 @@ codes! {
     INVALID_ARGUMENT = 2, "";
     NOT_SUPPORTED = 3, "";
     NO_PERMISSION = 4, "run as root, in a privileged container if in a pod";
+    ALREADY_INITIALIZED = 5, "";
     NOT_FOUND = 6, "";
     INSUFFICIENT_SIZE = 7, "";
+    INSUFFICIENT_POWER = 8, "check the GPU's power cables";
     DRIVER_NOT_LOADED = 9, "load the nvidia kernel module";
     TIMEOUT = 10, "";
+    IRQ_ISSUE = 11, "the kernel found a problem with the GPU's interrupts; see its log";
+    LIBRARY_NOT_FOUND = 12, "";
     FUNCTION_NOT_FOUND = 13, "the driver is too old; upgrade it";
+    CORRUPTED_INFOROM = 14, "the GPU's InfoROM is damaged; ask its vendor";
     GPU_IS_LOST = 15, "the GPU has fallen off the bus; look for Xid errors in the kernel log, and reboot";
     RESET_REQUIRED = 16, "reset the GPU or reboot";
     OPERATING_SYSTEM = 17, "access to /dev/nvidiactl is blocked; run in a privileged container";
     LIB_RM_VERSION_MISMATCH = 18, "the library and the kernel module differ in version; reboot after a driver upgrade";
     IN_USE = 19, "stop what has the GPU open, such as DCGM, nvsm, Xorg or a profiler";
+    MEMORY = 20, "the host is short of memory";
+    NO_DATA = 21, "";
     INSUFFICIENT_RESOURCES = 23, "";
     ARGUMENT_VERSION_MISMATCH = 25, "";
+    DEPRECATED = 26, "";
+    NOT_READY = 27, "the driver is still starting";
+    GPU_NOT_FOUND = 28, "";
+    INVALID_STATE = 29, "";
     UNKNOWN = 999, "look for NVRM lines in the kernel log";
 }
 

@@ -97,16 +97,22 @@ pub async fn churn(cluster: &Cluster, changes: usize, seed: u64) -> Result<Churn
     let (tally, mut churn, mut gaps) = (Tally::default(), Churn::default(), Vec::new());
     let change = async {
         let mut random = fastrand::Rng::with_seed(seed);
+        let mut fates = Vec::new();
         for (config, _) in WISHES.into_iter().cycle().take(changes) {
+            // Of every five changes, one gets a restart and one a kill.
+            if fates.is_empty() {
+                fates.extend(0..5);
+                random.shuffle(&mut fates);
+            }
             sleep(Duration::from_millis(random.u64(..2500))).await;
             cluster.select(config).await?;
             sleep(Duration::from_millis(random.u64(..400))).await;
-            match random.u8(..6) {
-                0 => {
+            match fates.pop() {
+                Some(0) => {
                     ensure!(agent.terminate().await?.success());
                     (agent, churn.restarts) = (start_agent(cluster)?, churn.restarts + 1);
                 }
-                1 => {
+                Some(1) => {
                     let killed = Instant::now();
                     agent.kill().await?;
                     (agent, churn.kills) = (start_agent(cluster)?, churn.kills + 1);

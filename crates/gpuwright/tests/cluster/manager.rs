@@ -232,10 +232,9 @@ fn the_link_pauses_nvidias_pods_does_its_chores_and_publishes_its_configs() -> R
         )?;
         link_reaches(cluster, &link, "all-3g.40gb").await?;
         link.logs("Waiting for change to 'nvidia.com/mig.config' label").await?;
-        assert!(
-            !cluster.kubectl("get pods -o name").await?.contains(&first_plugin),
-            "the plugin was not restarted"
-        );
+        let is_gone =
+            async || Ok((!cluster.kubectl("get pods -o name").await?.contains(&first_plugin)).then_some(()));
+        cluster.until("the first plugin pod to go", is_gone).await?;
         let node = cluster.node_until("a Node", |_| true).await?;
         assert_eq!(
             (node.label(PLUGIN_LABEL), node.label("nvidia.com/gpu.deploy.dcgm")),

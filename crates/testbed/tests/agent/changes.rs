@@ -149,9 +149,8 @@ async fn a_missing_privilege_is_named_in_one_event_however_often_it_is_retried()
     world.select("all-3g.40gb").await?;
     assert_says(&world.reports(Reason::DriverError).await?, &["GPU 1", "NO_PERMISSION", "privileged"]);
     world.node_until("both GPUs to serve", |node| node.offer() == "mig-3g.40gb=2 mig-7g.80gb=1").await?;
-    let before = world.events().len();
     pass(300).await;
-    assert!(world.events().len() <= before + 1, "{:#?}", world.events());
+    assert_eq!(world.events().iter().filter(|event| event.reason == "DriverError").count(), 1);
     world.machine(|machine| machine.faults.clear());
     assert_eq!(world.reports(Reason::Configured).await?.offer(), "mig-3g.40gb=4");
     Ok(())

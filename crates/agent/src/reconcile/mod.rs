@@ -3,15 +3,17 @@
 //!
 //! No pass depends on the one before it having finished, so a crash at any point costs only time.
 
-use std::collections::BTreeSet;
+mod devices;
+mod telling;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwright_api::{MIG_CONFIG_LABEL, MigState, Reason};
+use gpuwright_api::MigState;
 use gpuwright_machine::{Job, Reset};
-use gpuwright_model::{DeviceId, Gpu, Holds, Inventory, Offer, Verdict, join};
+use gpuwright_model::{Holds, Inventory, Offer, Verdict};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use crate::clients::Clients;
 use crate::comeback::Comeback;
@@ -20,16 +22,13 @@ use crate::eviction::Evictions;
 use crate::hardware::Hardware;
 use crate::holders::Survey;
 use crate::plugin::{Acknowledgement, Plugin};
-use crate::publish::{Publisher, counts};
+use crate::publish::Publisher;
 use crate::reboot::Reboot;
-use crate::report::{Finding, Report};
 use crate::saved::Journal;
-use crate::{Configs, Duty, NodeView, PodView, Seams, Settings, StatusChange, fence};
+use crate::{Configs, Duty, NodeView, PodView, Seams, Settings};
 
 /// How long a restarted agent waits for the API server before it serves from its saved state.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// Within Kubernetes' default grace period of 30 s, with room for the fence.
-const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(20);
 
 /// Runs a node until `shutdown` completes, and then leaves it so that no pod is lost.
 pub async fn run(seams: Seams, settings: Settings, shutdown: impl Future<Output = ()>) {
@@ -258,95 +257,6 @@ impl Agent {
         }
     }
 
-    async fn report_without_gpus(&mut self) -> bool {
-        let (node, mut findings) = (self.node.borrow().clone(), self.hardware.findings());
-        let Some(node) = node.filter(|_| !findings.is_empty()) else { return false };
-        findings.extend(self.comeback.advance(true));
-        let report = Report { config: node.config().map(str::to_owned), findings, notes: Vec::new() };
-        self.publish(&Acknowledgement::default(), Some(&report)).await;
-        false
-    }
-
-    /// The Node may still promise devices of an earlier agent that are no longer on our lists. That promise is
-    /// taken back before the kubelet is given lists to admit pods by.
-    async fn register(&mut self, now: &Assessment) {
-        let Some(plugin) = self.plugin.as_mut().filter(|plugin| plugin.has_unregistered()) else { return };
-        if let Some(node) = &now.node {
-            let seen = Acknowledgement {
-                streaming: plugin.ledger().resources.keys().cloned().collect(),
-                ..Default::default()
-            };
-            let lowered = counts(&plugin.ledger(), &seen, node);
-            // Pods of a restarting kubelet depend on a prompt registration, so a slow API server does not delay it.
-            drop(timeout(fence::SCHEDULER_LAG, self.publisher.status(lowered, None)).await);
-        }
-        plugin.register_new();
-    }
-
-    /// Withdraws, behind the fence, the free devices that have to go. Returns what was decided there.
-    async fn withdraw(&mut self, now: &Assessment) -> Option<Assessment> {
-        let resources = self.plugin.as_ref()?.ledger().exposed();
-        if resources.is_empty() {
-            self.fence_failure = None;
-        }
-        // A failed fence is followed by as long a pause, so that other pods get their turn.
-        let is_resting = self.fence_failure.as_ref().is_some_and(|(_, at)| at.elapsed() < fence::LONGEST);
-        if resources.is_empty() || is_resting || now.node.is_none() || self.survey.blind.is_some() {
-            return None;
-        }
-        let report = self.report(now, &Acknowledgement::default());
-        if let Err(cause) = self.raise_fence(&resources, Some(&report)).await {
-            self.fence_failure = Some((cause, Instant::now()));
-            return None;
-        }
-        self.fence_failure = None;
-        let behind_fence = self.assess_surveyed()?;
-        let plugin = self.plugin.as_mut()?;
-        plugin.ledger().withdraw(&resources);
-        plugin.register_new();
-        Some(behind_fence)
-    }
-
-    /// Once this succeeds, no pod that asks for `resources` is on its way to the kubelet.
-    async fn raise_fence(
-        &mut self,
-        resources: &BTreeSet<gpuwright_model::ResourceName>,
-        report: Option<&Report>,
-    ) -> Result<(), String> {
-        let Some(plugin) = &self.plugin else { return Ok(()) };
-        let cluster = self.seams.cluster.as_ref();
-        cluster.set_fence(true).await.map_err(|error| error.to_string())?;
-        let raised = *self.fenced_at.insert(Instant::now());
-        if let Some(report) = report {
-            self.publisher.report(StatusChange::default(), report).await;
-        }
-        tokio::time::sleep_until(raised + fence::SCHEDULER_LAG).await;
-        fence::settle(cluster, plugin.kubelet.as_ref(), &mut self.survey, resources, raised + fence::LONGEST)
-            .await
-    }
-
-    async fn acknowledge(&self) -> Acknowledgement {
-        let Some(plugin) = &self.plugin else { return Acknowledgement::default() };
-        let seen = plugin.acknowledgement().await;
-        seen.current.iter().for_each(|resource| plugin.ledger().drop_gone(resource));
-        seen
-    }
-
-    /// Confirms that the kubelet neither offers nor has given out these devices, and makes sure that it cannot.
-    fn seal(&self, devices: &[DeviceId], seen: &Acknowledgement) -> bool {
-        let Some(plugin) = self.plugin.as_ref().filter(|_| !devices.is_empty()) else { return true };
-        let is_off_offer =
-            seen.on_offer.as_ref().is_some_and(|offered| devices.iter().all(|id| !offered.contains(id)));
-        self.survey.blind.is_none() && is_off_offer && plugin.ledger().seal(devices)
-    }
-
-    fn seal_node(&self, now: &Assessment, seen: &Acknowledgement) -> bool {
-        let devices: Vec<_> = now.inventory.gpus.iter().flat_map(Gpu::device_ids).collect();
-        let is_idle =
-            self.hardware.busy().is_empty() && crate::reboot::holders(&now.inventory, &now.holds).is_empty();
-        is_idle && !self.comeback.is_running() && self.seal(&devices, seen)
-    }
-
     fn start_jobs(&mut self, now: &Assessment, seen: &Acknowledgement) {
         if self.comeback.is_running() || self.reboot.is_draining() {
             return;
@@ -369,61 +279,6 @@ impl Agent {
         }
     }
 
-    fn report(&mut self, now: &Assessment, seen: &Acknowledgement) -> Report {
-        let Assessment { decision, offer, holds, .. } = now;
-        let mut findings = [decision.findings.clone(), self.hardware.findings()].concat();
-        findings.extend(self.reboot.finding(&now.inventory, holds));
-        findings.extend(self.comeback.advance(!self.hardware.is_working()));
-        if self.plugin.is_some() {
-            findings.extend(
-                offer.mismatch.iter().map(|mismatch| Finding::new(Reason::StrategyMismatch, mismatch)),
-            );
-            let problem =
-                self.survey.blind.as_ref().map(ToString::to_string).or_else(|| seen.problem.clone());
-            findings.extend(problem.map(|problem| Finding::new(Reason::WaitingForKubelet, problem)));
-            let unfenced = self
-                .fence_failure
-                .iter()
-                .map(|(cause, _)| format!("Devices cannot be withdrawn yet: {cause}"));
-            findings.extend(unfenced.map(|text| Finding::new(Reason::WaitingForKubelet, text)));
-        }
-        if self.plugin.is_some() && findings.is_empty() {
-            // All that can be left is hardware that a pod holds under an earlier name.
-            let outgoing = offer.resources.values().flatten().filter(|device| device.outgoing);
-            let holders: BTreeSet<_> =
-                outgoing.flat_map(|device| holds.holders(&device.id.physical())).collect();
-            let text =
-                format!("Some devices get their new resource name after the end of {}", join(&holders));
-            findings.extend((!holders.is_empty()).then(|| Finding::new(Reason::WaitingForHolder, text)));
-        }
-        let mut notes =
-            [decision.notes.clone(), self.evictions.notes(&decision.plan, &self.pods.borrow())].concat();
-        notes.extend(self.clients.note());
-        Report { config: now.node.as_ref().and_then(NodeView::config).map(str::to_owned), findings, notes }
-    }
-
-    /// Patches the status, and only then lifts the fence, an earlier agent's included.
-    async fn publish(&mut self, seen: &Acknowledgement, report: Option<&Report>) -> bool {
-        let node = self.node.borrow().clone().unwrap_or_default();
-        let change =
-            self.plugin.as_ref().map(|plugin| counts(&plugin.ledger(), seen, &node)).unwrap_or_default();
-        let mut written = true;
-        let mut change = Some(change);
-        if node.fenced {
-            written = self.publisher.status(change.take().unwrap_or_default(), None).await;
-            if written || self.fenced_at.get_or_insert_with(Instant::now).elapsed() >= fence::LONGEST {
-                let lifted = self.seams.cluster.set_fence(false).await;
-                written &= self.publisher.succeeded(lifted);
-            }
-        } else {
-            self.fenced_at = None;
-        }
-        match report.filter(|report| written || report.state() != MigState::Success) {
-            Some(report) => self.publisher.report(change.unwrap_or_default(), report).await && written,
-            None => self.publisher.status(change.unwrap_or_default(), None).await && written,
-        }
-    }
-
     fn may_evict(&self, now: &Assessment) -> bool {
         let is_drained = self.plugin.as_ref().is_some_and(|plugin| plugin.ledger().exposed().is_empty());
         is_drained && now.node.as_ref().and_then(|node| node.evict).unwrap_or(self.settings.evict)
@@ -441,62 +296,5 @@ impl Agent {
             tracing::warn!("layouts will not be remembered: {cause}");
         }
         self.save_failure = failure;
-    }
-
-    async fn persist(&self, config: Option<&str>) {
-        if let (Duty::MigManager(chores), Some(name)) = (&self.seams.duty, config) {
-            chores.persist(name).await;
-        }
-    }
-
-    /// NVIDIA's MIG manager logs these lines, and people's scripts wait for them.
-    async fn celebrate(&mut self, config: Option<String>) {
-        let Some(name) = config.filter(|name| self.reached.as_ref() != Some(name)) else { return };
-        self.persist(Some(&name)).await;
-        tracing::info!("Successfully updated to MIG config: {name}");
-        tracing::info!("Waiting for change to '{MIG_CONFIG_LABEL}' label");
-        self.reached = Some(name);
-    }
-
-    /// Closing a stream withdraws all of its devices at once, so it needs the fence as any withdrawal does.
-    async fn shut_down(mut self) {
-        self.hardware.wind_down();
-        let finish = async {
-            while self.hardware.is_working() {
-                self.hardware.changed(false).await;
-            }
-            if self.comeback.advance(true).is_some() && self.comeback.is_running() {
-                self.comeback.ended().await;
-            }
-        };
-        drop(timeout(SHUTDOWN_DEADLINE, finish).await);
-
-        let Some(plugin) = self.plugin.as_ref().filter(|_| self.node.borrow().is_some()) else { return };
-        let resources: BTreeSet<_> = plugin.ledger().resources.keys().cloned().collect();
-        if resources.is_empty() {
-            return;
-        }
-        if let Err(cause) = self.raise_fence(&resources, None).await {
-            tracing::warn!("stopping without a fence: {cause}");
-        }
-        let Some(plugin) = &mut self.plugin else { return };
-        plugin.close().await;
-        // Until the kubelet has noticed, its next status tick would bring the counts back. If it never says so,
-        // a successor has registered, and the counts and the fence are that one's to look after.
-        let noticed = async {
-            while plugin
-                .kubelet
-                .allocatable()
-                .await
-                .is_ok_and(|all| resources.iter().any(|name| all.contains_key(name)))
-            {
-                sleep(Duration::from_millis(10)).await;
-            }
-        };
-        if timeout(PATIENCE, noticed).await.is_ok() {
-            self.publish(&Acknowledgement::default(), None).await;
-        } else {
-            drop(self.seams.cluster.set_fence(false).await);
-        }
     }
 }

@@ -1,0 +1,140 @@
+//! The steps of a pass that take devices from the kubelet without losing a pod.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use gpuwright_model::{DeviceId, Gpu};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Agent, Assessment, PATIENCE};
+use crate::plugin::Acknowledgement;
+use crate::publish::counts;
+use crate::report::Report;
+use crate::{StatusChange, fence};
+
+/// Within Kubernetes' default grace period of 30 s, with room for the fence.
+const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(20);
+
+impl Agent {
+    /// The Node may still promise devices of an earlier agent that are no longer on our lists. That promise is
+    /// taken back before the kubelet is given lists to admit pods by.
+    pub(super) async fn register(&mut self, now: &Assessment) {
+        let Some(plugin) = self.plugin.as_mut().filter(|plugin| plugin.has_unregistered()) else { return };
+        if let Some(node) = &now.node {
+            let seen = Acknowledgement {
+                streaming: plugin.ledger().resources.keys().cloned().collect(),
+                ..Default::default()
+            };
+            let lowered = counts(&plugin.ledger(), &seen, node);
+            // Pods of a restarting kubelet depend on a prompt registration, so a slow API server does not delay it.
+            drop(timeout(fence::SCHEDULER_LAG, self.publisher.status(lowered, None)).await);
+        }
+        plugin.register_new();
+    }
+
+    /// Withdraws, behind the fence, the free devices that have to go. Returns what was decided there.
+    pub(super) async fn withdraw(&mut self, now: &Assessment) -> Option<Assessment> {
+        let resources = self.plugin.as_ref()?.ledger().exposed();
+        if resources.is_empty() {
+            self.fence_failure = None;
+        }
+        // A failed fence is followed by as long a pause, so that other pods get their turn.
+        let is_resting = self.fence_failure.as_ref().is_some_and(|(_, at)| at.elapsed() < fence::LONGEST);
+        if resources.is_empty() || is_resting || now.node.is_none() || self.survey.blind.is_some() {
+            return None;
+        }
+        let report = self.report(now, &Acknowledgement::default());
+        if let Err(cause) = self.raise_fence(&resources, Some(&report)).await {
+            self.fence_failure = Some((cause, Instant::now()));
+            return None;
+        }
+        self.fence_failure = None;
+        let behind_fence = self.assess_surveyed()?;
+        let plugin = self.plugin.as_mut()?;
+        plugin.ledger().withdraw(&resources);
+        plugin.register_new();
+        Some(behind_fence)
+    }
+
+    /// Once this succeeds, no pod that asks for `resources` is on its way to the kubelet.
+    pub(super) async fn raise_fence(
+        &mut self,
+        resources: &BTreeSet<gpuwright_model::ResourceName>,
+        report: Option<&Report>,
+    ) -> Result<(), String> {
+        let Some(plugin) = &self.plugin else { return Ok(()) };
+        let cluster = self.seams.cluster.as_ref();
+        cluster.set_fence(true).await.map_err(|error| error.to_string())?;
+        let raised = *self.fenced_at.insert(Instant::now());
+        if let Some(report) = report {
+            self.publisher.report(StatusChange::default(), report).await;
+        }
+        tokio::time::sleep_until(raised + fence::SCHEDULER_LAG).await;
+        fence::settle(cluster, plugin.kubelet.as_ref(), &mut self.survey, resources, raised + fence::LONGEST)
+            .await
+    }
+
+    pub(super) async fn acknowledge(&self) -> Acknowledgement {
+        let Some(plugin) = &self.plugin else { return Acknowledgement::default() };
+        let seen = plugin.acknowledgement().await;
+        seen.current.iter().for_each(|resource| plugin.ledger().drop_gone(resource));
+        seen
+    }
+
+    /// Confirms that the kubelet neither offers nor has given out these devices, and makes sure that it cannot.
+    pub(super) fn seal(&self, devices: &[DeviceId], seen: &Acknowledgement) -> bool {
+        let Some(plugin) = self.plugin.as_ref().filter(|_| !devices.is_empty()) else { return true };
+        let is_off_offer =
+            seen.on_offer.as_ref().is_some_and(|offered| devices.iter().all(|id| !offered.contains(id)));
+        self.survey.blind.is_none() && is_off_offer && plugin.ledger().seal(devices)
+    }
+
+    pub(super) fn seal_node(&self, now: &Assessment, seen: &Acknowledgement) -> bool {
+        let devices: Vec<_> = now.inventory.gpus.iter().flat_map(Gpu::device_ids).collect();
+        let is_idle =
+            self.hardware.busy().is_empty() && crate::reboot::holders(&now.inventory, &now.holds).is_empty();
+        is_idle && !self.comeback.is_running() && self.seal(&devices, seen)
+    }
+
+    /// Closing a stream withdraws all of its devices at once, so it needs the fence as any withdrawal does.
+    pub(super) async fn shut_down(mut self) {
+        self.hardware.wind_down();
+        let finish = async {
+            while self.hardware.is_working() {
+                self.hardware.changed(false).await;
+            }
+            if self.comeback.advance(true).is_some() && self.comeback.is_running() {
+                self.comeback.ended().await;
+            }
+        };
+        drop(timeout(SHUTDOWN_DEADLINE, finish).await);
+
+        let Some(plugin) = self.plugin.as_ref().filter(|_| self.node.borrow().is_some()) else { return };
+        let resources: BTreeSet<_> = plugin.ledger().resources.keys().cloned().collect();
+        if resources.is_empty() {
+            return;
+        }
+        if let Err(cause) = self.raise_fence(&resources, None).await {
+            tracing::warn!("stopping without a fence: {cause}");
+        }
+        let Some(plugin) = &mut self.plugin else { return };
+        plugin.close().await;
+        // Until the kubelet has noticed, its next status tick would bring the counts back. If it never says so,
+        // a successor has registered, and the counts and the fence are that one's to look after.
+        let noticed = async {
+            while plugin
+                .kubelet
+                .allocatable()
+                .await
+                .is_ok_and(|all| resources.iter().any(|name| all.contains_key(name)))
+            {
+                sleep(Duration::from_millis(10)).await;
+            }
+        };
+        if timeout(PATIENCE, noticed).await.is_ok() {
+            self.publish(&Acknowledgement::default(), None).await;
+        } else {
+            drop(self.seams.cluster.set_fence(false).await);
+        }
+    }
+}
