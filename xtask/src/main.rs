@@ -17,7 +17,7 @@ enum Task {
     Demo,
     /// Check the format, run the linters, and run every test
     Test,
-    /// Measure changes on the real cluster, idle and under a stream of pods: [--changes N] [--seed N]
+    /// Measure the agent on the real cluster: [--changes N] [--seed N]
     Bench {
         #[arg(allow_hyphen_values = true)]
         flags: Vec<String>,
@@ -39,7 +39,7 @@ fn main() -> Result<()> {
         Task::Bench { flags } => {
             tools.cluster()?;
             build()?;
-            run(&mut cargo("build --release --locked --package gpuwright"))?;
+            run(&mut cargo("build --release --locked --package gpuwright --package gpuwright-sim-nvml"))?;
             run(testbed("bench").arg(target().join("release/gpuwright")).args(flags))
         }
         Task::History { seed, end } => {
@@ -79,7 +79,9 @@ fn test(tools: &Tools) -> Result<()> {
 
     if tools.optional("the tests on the real cluster", Tools::cluster)?.is_some() {
         // One cluster keeps two cores busy.
-        run(&mut cargo("test --workspace --locked --test cluster -- --ignored --test-threads 1"))?;
+        run(&mut cargo(
+            "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 1",
+        ))?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
-use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL};
+use gpuwright_api::{FENCE_TAINT, MIG_CONFIG_LABEL, MIG_STATE_LABEL};
 use gpuwright_model::{PodName, ResourceName};
 use tokio::sync::watch;
 
@@ -22,14 +22,14 @@ pub trait Cluster: Send + Sync {
     /// Fails, and changes nothing, unless the labels in `provided` have those values, or for `None` are absent.
     async fn set_labels(
         &self,
-        labels: &Labels,
+        labels: &LabelChanges,
         provided: &[(&str, Option<&str>)],
     ) -> Result<(), ClusterError>;
 
     async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError>;
 
-    /// Adds or removes our taint, and no other.
-    async fn set_fence(&self, up: bool) -> Result<(), ClusterError>;
+    /// Adds or removes one `NoSchedule` taint, and touches no other.
+    async fn set_taint(&self, key: &str, on: bool) -> Result<(), ClusterError>;
 
     async fn publish_event(&self, condition: &Condition, warning: bool) -> Result<(), ClusterError>;
 
@@ -59,6 +59,8 @@ impl ClusterError {
 }
 
 pub type Labels = BTreeMap<String, String>;
+/// `None` removes a label.
+pub type LabelChanges = BTreeMap<String, Option<String>>;
 pub type Counts = BTreeMap<ResourceName, usize>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -66,15 +68,35 @@ pub struct NodeView {
     pub labels: Labels,
     /// The value of the eviction annotation.
     pub evict: Option<bool>,
-    /// Whether our taint is on.
-    pub fenced: bool,
+    /// The items of the cordon annotation.
+    pub cordon: BTreeSet<String>,
+    /// Their keys.
+    pub taints: BTreeSet<String>,
     /// Of the resources that we could offer.
     pub capacity: Counts,
     pub allocatable: Counts,
     pub condition: Option<Condition>,
+    pub health: Option<Condition>,
 }
 
 impl NodeView {
+    pub fn is_fenced(&self) -> bool {
+        self.taints.contains(FENCE_TAINT)
+    }
+
+    /// What the API server makes of a change.
+    pub fn apply(&mut self, change: &StatusChange) {
+        self.capacity.extend(change.capacity.clone());
+        self.allocatable.extend(change.allocatable.clone());
+        self.condition = change.condition.clone().or(self.condition.take());
+        self.health = change.health.clone().or(self.health.take());
+    }
+
+    pub fn relabel(&mut self, changes: &LabelChanges) {
+        self.labels.retain(|key, _| !changes.contains_key(key));
+        self.labels.extend(changes.iter().filter_map(|(key, value)| Some((key.clone(), value.clone()?))));
+    }
+
     pub fn label(&self, key: &str) -> Option<&str> {
         self.labels.get(key).map(String::as_str)
     }
@@ -101,6 +123,7 @@ pub struct StatusChange {
     pub capacity: Counts,
     pub allocatable: Counts,
     pub condition: Option<Condition>,
+    pub health: Option<Condition>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,27 +1,83 @@
-//! Follows a MIG config file as it is edited, replaced, or swapped by the kubelet as part of a mounted ConfigMap.
+//! Follows a config file as it is edited, replaced, or swapped by the kubelet as part of a mounted ConfigMap.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
 use gpuwright_formats::mig::{ConfigFile, MigConfigs};
+use gpuwright_formats::plugin::{PluginConfigs, PluginFile};
 use gpuwright_formats::{Diagnostic, Source};
 use inotify::{EventStream, Inotify, WatchMask};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::Configs;
+use crate::{Configs, PluginChoices};
 
 /// For what inotify does not report: a folder that appears later, or a link's target in another folder.
 const POLL_PERIOD: Duration = Duration::from_secs(2);
 /// A file that is being written can be valid and still be only the first half, so it must stay the same this long.
 const QUIET: Duration = Duration::from_millis(100);
 
-/// Must be called inside a runtime. The watch ends with its last receiver.
 pub fn watch_config_file(path: PathBuf) -> watch::Receiver<Configs> {
+    watch_path(path, Source::read, parse)
+}
+
+type Keys = BTreeMap<String, Result<Arc<Source>, Diagnostic>>;
+
+/// Takes a bare file, a ConfigMap's manifest, or the folder where one is mounted.
+pub fn watch_plugin_config(path: PathBuf) -> watch::Receiver<PluginChoices> {
+    if !path.is_dir() {
+        return watch_path(path, Source::read, |source| {
+            Ok(logged(PluginConfigs::parse(&source.map_err(|error| error.to_string())?)))
+        });
+    }
+    watch_path(path, read_keys, parse_keys)
+}
+
+fn read_keys(folder: &Path) -> Result<Keys, Diagnostic> {
+    let entries = std::fs::read_dir(folder)
+        .map_err(|error| Diagnostic::error(format!("cannot read {}: {error}", folder.display())))?;
+    let names = entries
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .filter(|name| !name.starts_with(".."));
+    Ok(names
+        .filter(|name| folder.join(name).is_file())
+        .map(|name| (name.clone(), Source::read(&folder.join(name))))
+        .collect())
+}
+
+pub(crate) fn parse_keys(keys: Result<Keys, Diagnostic>) -> Result<Arc<PluginConfigs>, String> {
+    let parse = |(key, source): (String, Result<Arc<Source>, Diagnostic>)| {
+        (key, source.map_err(Into::into).and_then(|source| PluginFile::parse(&source)))
+    };
+    Ok(logged(PluginConfigs::Keys(keys.map_err(|error| error.to_string())?.into_iter().map(parse).collect())))
+}
+
+fn logged(configs: PluginConfigs) -> Arc<PluginConfigs> {
+    let files: Vec<_> = match &configs {
+        PluginConfigs::One(file) => vec![&**file],
+        PluginConfigs::Keys(keys) => keys.values().collect(),
+    };
+    for file in files {
+        file.as_ref()
+            .map_or_else(|invalid| &invalid.0, |file| &file.warnings)
+            .iter()
+            .for_each(|complaint| tracing::warn!("{complaint}"));
+    }
+    Arc::new(configs)
+}
+
+/// Must be called inside a runtime. The watch ends with its last receiver.
+fn watch_path<R, T>(path: PathBuf, read_path: fn(&Path) -> R, parse: fn(R) -> T) -> watch::Receiver<Option<T>>
+where
+    R: Clone + PartialEq + Send + 'static,
+    T: Send + Sync + 'static,
+{
     let mut events = folder_events(&path);
-    let mut last = Source::read(&path);
+    let mut last = read_path(&path);
     let (sender, receiver) = watch::channel(Some(parse(last.clone())));
     tokio::spawn(async move {
         while !sender.is_closed() {
@@ -40,10 +96,10 @@ pub fn watch_config_file(path: PathBuf) -> watch::Receiver<Configs> {
                 .and_then(|events| events.next().now_or_never()?)
                 .is_some_and(|event| event.is_ok())
             {}
-            let mut read = Source::read(&path);
+            let mut read = read_path(&path);
             while read != last {
                 sleep(QUIET).await;
-                let again = Source::read(&path);
+                let again = read_path(&path);
                 if again == read {
                     last = again.clone();
                     sender.send_replace(Some(parse(again.clone())));
@@ -57,7 +113,11 @@ pub fn watch_config_file(path: PathBuf) -> watch::Receiver<Configs> {
 
 /// Watches the folder, not the file: the kubelet swaps a link beside it, and editors rename over it.
 fn folder_events(path: &Path) -> Option<EventStream<[u8; 1024]>> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = Some(path)
+        .filter(|path| path.is_dir())
+        .or(path.parent())
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let inotify = Inotify::init().ok()?;
     inotify
         .watches()

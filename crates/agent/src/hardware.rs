@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use gpuwright_api::Reason;
 use gpuwright_machine::{Call, DriverError, Gpus, Job};
-use gpuwright_model::{DeviceId, Gpu, GpuIndex, GpuUuid, Inventory, MigMode, Role, Verdict};
+use gpuwright_model::{DeviceId, Gpu, GpuIndex, GpuUuid, Inventory, MigMode, Role, Verdict, Xid};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -21,6 +21,7 @@ use crate::work::{Outcome, Remedy, Trouble, work};
 /// The driver sends no word of drift or of a process ending, so the GPUs are read this often.
 const IDLE_PERIOD: Duration = Duration::from_secs(5);
 const WAITING_PERIOD: Duration = Duration::from_secs(1);
+const XID_PERIOD: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 /// For a failure that time alone is not expected to mend.
 const LAST_RESORT: Duration = Duration::from_secs(3600);
@@ -28,6 +29,7 @@ const LAST_RESORT: Duration = Duration::from_secs(3600);
 enum Done {
     Looked(Result<Inventory, DriverError>),
     Worked(GpuUuid, Outcome),
+    Heard(Vec<Xid>),
 }
 
 struct Running {
@@ -60,16 +62,39 @@ pub(crate) struct Hardware {
     looked_at: Instant,
     jobs: BTreeMap<GpuUuid, Running>,
     setbacks: BTreeMap<GpuUuid, Setback>,
+    xids: Vec<Xid>,
+    /// These are not read, and stand in the inventory as they last were.
+    cordoned: BTreeSet<GpuUuid>,
+    /// The GPUs that the last look left out.
+    unread: BTreeSet<GpuUuid>,
+    /// Those that the look under way does.
+    skipping: BTreeSet<GpuUuid>,
+}
+
+async fn listen(gpus: Arc<dyn Gpus>) -> Done {
+    loop {
+        tokio::time::sleep(XID_PERIOD).await;
+        let xids = gpus.xids().await;
+        if !xids.is_empty() {
+            return Done::Heard(xids);
+        }
+    }
 }
 
 impl Hardware {
     pub fn new(gpus: Arc<dyn Gpus>, clients: Arc<Clients>) -> Self {
+        let mut tasks = JoinSet::new();
+        tasks.spawn(listen(gpus.clone()));
         Self {
             gpus,
             clients,
             inventory: None,
             failure: None,
-            tasks: JoinSet::new(),
+            tasks,
+            xids: Vec::new(),
+            cordoned: BTreeSet::new(),
+            unread: BTreeSet::new(),
+            skipping: BTreeSet::new(),
             looks_begun: 0,
             looks_ended: 0,
             look_wanted: 1,
@@ -81,6 +106,17 @@ impl Hardware {
 
     pub fn inventory(&self) -> Option<&Inventory> {
         self.inventory.as_ref()
+    }
+
+    pub fn take_xids(&mut self) -> Vec<Xid> {
+        std::mem::take(&mut self.xids)
+    }
+
+    pub fn set_cordoned(&mut self, gpus: &BTreeSet<GpuUuid>) {
+        if self.cordoned != *gpus {
+            self.cordoned = gpus.clone();
+            self.look_again();
+        }
     }
 
     /// Asks for a look that begins after now.
@@ -109,7 +145,10 @@ impl Hardware {
             .iter()
             .flat_map(|inventory| &inventory.unreadable)
             .any(|bad| bad.index == gpu.index);
-        self.failure.is_none() && !unreadable && !self.jobs.contains_key(&gpu.uuid)
+        self.failure.is_none()
+            && !unreadable
+            && !self.unread.contains(&gpu.uuid)
+            && !self.jobs.contains_key(&gpu.uuid)
     }
 
     /// The GPUs whose mode change only a reboot can complete.
@@ -154,6 +193,14 @@ impl Hardware {
             if let Some(Running { job, superseded, .. }) = running {
                 superseded.send_if_modified(|flag| job.role != *role && !std::mem::replace(flag, true));
                 plan.verdict = Verdict::Ready(job.change.clone());
+            }
+            if running.is_none() && self.cordoned.contains(&gpu.uuid) && plan.verdict.change().is_some() {
+                plan.verdict = Verdict::Postponed;
+                decision.findings.push(Finding::new(
+                    Reason::Cordoned,
+                    format!("GPU {} changes once it is no longer cordoned", gpu.index),
+                ));
+                continue;
             }
             let Some(setback) = self.setbacks.get_mut(&gpu.uuid) else {
                 decision.findings.extend(progress(plan));
@@ -210,6 +257,11 @@ impl Hardware {
             };
             match done {
                 Ok(Done::Looked(result)) => return self.take_look(result),
+                Ok(Done::Heard(xids)) => {
+                    self.xids.extend(xids);
+                    self.tasks.spawn(listen(self.gpus.clone()));
+                    return self.look_again();
+                }
                 // The loop hears of it with the look that follows.
                 Ok(Done::Worked(gpu, outcome)) => self.take_outcome(gpu, outcome),
                 Err(error) => std::panic::resume_unwind(error.into_panic()),
@@ -229,7 +281,15 @@ impl Hardware {
         let known: BTreeSet<DeviceId> =
             self.inventory.iter().flat_map(|all| &all.gpus).flat_map(Gpu::device_ids).collect();
         let made_by_jobs: BTreeSet<_> = self.jobs.keys().cloned().collect();
+        let idle =
+            self.inventory.iter().flat_map(|all| &all.gpus).filter(|gpu| !self.jobs.contains_key(&gpu.uuid));
+        let skipped: Vec<_>;
+        (skipped, self.skipping) = idle
+            .filter(|gpu| self.cordoned.contains(&gpu.uuid))
+            .map(|gpu| (gpu.index, gpu.uuid.clone()))
+            .unzip();
         self.tasks.spawn(async move {
+            gpus.leave_alone(&skipped).await;
             let result = gpus.inventory().await;
             // Instances that someone else made, or that a crash left, may have no device nodes yet.
             for gpu in result
@@ -261,7 +321,10 @@ impl Hardware {
             self.retire(run);
         }
         let mut stale = self.inventory.take().map(|inventory| inventory.gpus).unwrap_or_default();
-        stale.retain(|gpu| self.jobs.contains_key(&gpu.uuid) || is_obscured(gpu));
+        self.unread = self.skipping.clone();
+        stale.retain(|gpu| {
+            self.unread.contains(&gpu.uuid) || self.jobs.contains_key(&gpu.uuid) || is_obscured(gpu)
+        });
         fresh.gpus.retain(|gpu| stale.iter().all(|old| old.uuid != gpu.uuid));
         fresh.gpus.extend(stale);
         fresh.gpus.sort_by_key(|gpu| gpu.index);

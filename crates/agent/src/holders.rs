@@ -68,6 +68,11 @@ impl Survey {
         }
     }
 
+    /// For a plugin that cannot tell a stale entry of the checkpoint in any other way.
+    pub fn forget_idle(&mut self, processes: &Holds) {
+        self.checkpoint.retain(|entry| processes.is_held(&entry.device.physical()));
+    }
+
     pub fn has_devices(&self, pod: &PodView) -> bool {
         let in_checkpoint = |resource: &ResourceName| {
             self.checkpoint.iter().any(|held| held.pod == pod.uid && held.resource == *resource)

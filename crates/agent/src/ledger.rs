@@ -4,13 +4,18 @@
 //! goes `Healthy → Withdrawn → Sealed` and only then leaves the list, because a kubelet that is granted an ID
 //! which it no longer lists crashes.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use gpuwright_kubelet::{Allocation, ContainerEdits, ListedDevice};
-use gpuwright_model::{DeviceId, GpuIndex, Holder, Holds, Offer, OfferedDevice, PodName, ResourceName, join};
+use gpuwright_kubelet::{Allocation, ListedDevice};
+use gpuwright_model::{
+    ContainerEdits, DeviceId, GpuIndex, Holder, Holds, Link, Offer, OfferedDevice, PodName, ResourceName,
+};
+use gpuwright_planner::{Choice, Handover, preferred};
 use tokio::sync::watch;
 use tokio::time::Instant;
+use uuid::Uuid;
 
 /// How long an answered `Allocate` counts as a hold if the kubelet never names a pod for it.
 const GRANT_LIFETIME: Duration = Duration::from_secs(10);
@@ -36,7 +41,7 @@ struct Entry {
 
 impl Entry {
     fn is_healthy(&self) -> bool {
-        self.standing == Standing::Healthy
+        self.standing == Standing::Healthy && !self.device.faulty
     }
 
     fn is_taken(&self) -> bool {
@@ -94,6 +99,9 @@ pub(crate) struct Ledger {
     pub resources: BTreeMap<ResourceName, Resource>,
     /// When a list last changed or a stream last opened, after which the kubelet needs a moment.
     pub stirred: Option<Instant>,
+    pub handover: Arc<Handover>,
+    pub links: Vec<Link>,
+    answers: u64,
 }
 
 impl Ledger {
@@ -212,7 +220,9 @@ impl Ledger {
 
     /// Whether anything is under way that no event will announce the end of.
     pub fn is_unsettled(&self) -> bool {
-        self.entries().any(|entry| entry.device.outgoing || entry.granted.is_some() || !entry.is_healthy())
+        self.entries().any(|entry| {
+            entry.device.outgoing || entry.granted.is_some() || entry.standing != Standing::Healthy
+        })
     }
 
     pub fn prefer(
@@ -223,21 +233,31 @@ impl Ledger {
         size: usize,
     ) -> Vec<DeviceId> {
         let Some(own) = self.resources.get(resource) else { return Vec::new() };
-        let free: BTreeSet<_> = available.iter().collect();
-        let mut busy = BTreeMap::new();
+        let free: HashSet<_> = available.iter().collect();
+        let mut taken = Vec::new();
         for (name, other) in &self.resources {
             // For its own resource the request itself is the freshest news.
             let is_taken = |entry: &&Entry| {
                 if name == resource { !free.contains(&entry.device.id) } else { entry.is_taken() }
             };
-            for entry in other.entries.values().filter(|entry| entry.is_healthy()).filter(is_taken) {
-                *busy.entry(entry.device.gpu).or_default() += 1;
-            }
+            taken.extend(
+                other
+                    .entries
+                    .values()
+                    .filter(|entry| entry.is_healthy())
+                    .filter(is_taken)
+                    .map(|entry| &entry.device),
+            );
         }
         let devices = |ids: &[DeviceId]| {
             ids.iter().filter_map(|id| Some(&own.entries.get(id)?.device)).collect::<Vec<_>>()
         };
-        gpuwright_planner::preferred(&devices(available), &devices(required), size, &busy)
+        let (available, required, policy) = (
+            &devices(available),
+            &devices(required),
+            self.handover.settings.replica_policy.unwrap_or_default(),
+        );
+        preferred(&Choice { available, required, size, taken: &taken, links: &self.links, policy })
     }
 
     pub fn allocate(
@@ -262,17 +282,28 @@ impl Ledger {
                 }
             }
         }
-        for entry in entries.values_mut().filter(|entry| devices.contains(&entry.device.id)) {
-            (entry.standing, entry.granted) = (Standing::Healthy, Some(Instant::now()));
+        self.answers += 1;
+        let unique =
+            Uuid::new_v5(&Uuid::nil(), format!("{:?} {}", SystemTime::now(), self.answers).as_bytes());
+        let edits = self.handover.answer(resource, devices, &unique.to_string()).map_err(refuse)?;
+        let mut is_revived = false;
+        for id in devices {
+            entries.entry(id.clone()).and_modify(|entry| {
+                is_revived |= entry.standing == Standing::Withdrawn;
+                (entry.standing, entry.granted) = (Standing::Healthy, Some(Instant::now()));
+            });
         }
-        self.send();
-        let visible = join(devices.iter().map(DeviceId::physical)).replace(' ', "");
-        Ok(ContainerEdits { env: [("NVIDIA_VISIBLE_DEVICES".to_owned(), visible)].into() })
+        if is_revived {
+            self.send();
+        }
+        Ok(edits)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use gpuwright_model::join;
+
     use super::*;
 
     fn id(name: &str) -> DeviceId {
@@ -282,11 +313,8 @@ mod tests {
     /// Capital letters are outgoing; the IDs are the small ones.
     fn follow(ledger: &mut Ledger, devices: &str, claimed: &str) {
         let device = |letter: char| OfferedDevice {
-            id: id(&letter.to_lowercase().to_string()),
-            gpu: GpuIndex(0),
-            start: 0,
-            numa_node: None,
             outgoing: letter.is_uppercase(),
+            ..OfferedDevice::whole(id(&letter.to_lowercase().to_string()), GpuIndex(0))
         };
         let offer = Offer {
             resources: [(ResourceName::gpu(), devices.chars().map(device).collect())].into(),

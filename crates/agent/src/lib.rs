@@ -7,19 +7,24 @@ mod cluster;
 mod comeback;
 mod config_file;
 mod decide;
+mod detached;
 mod eviction;
 mod fence;
 mod hardware;
+mod health;
 mod holders;
 mod kubernetes;
 mod ledger;
 mod observe;
+mod offering;
 mod plugin;
+mod provision;
 mod publish;
 mod reboot;
 mod reconcile;
 mod report;
 mod saved;
+mod vitals;
 mod work;
 
 use std::sync::Arc;
@@ -27,21 +32,35 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuwright_formats::mig::MigConfigs;
+use gpuwright_formats::plugin::PluginConfigs;
 use gpuwright_kubelet::Kubelet;
-use gpuwright_machine::{Gpus, Power, Services};
-use gpuwright_model::MigStrategy;
+use gpuwright_machine::{Gpus, Installation, Power, Services};
+use gpuwright_model::{Fallback, MigStrategy, PluginSettings};
 use tokio::sync::watch;
 
 pub use clients::HostClients;
-pub use cluster::{Cluster, ClusterError, Condition, Counts, Labels, NodeView, Phase, PodView, StatusChange};
-pub use config_file::watch_config_file;
-pub use kubernetes::{ConnectError, Kubernetes, NodeStore, RebootTurns};
+pub use cluster::{
+    Cluster, ClusterError, Condition, Counts, LabelChanges, Labels, NodeView, Phase, PodView, StatusChange,
+};
+pub use config_file::{watch_config_file, watch_plugin_config};
+pub use detached::Detached;
+pub use health::HealthChecks;
+pub use kubernetes::{ConnectError, Kubernetes, NodeFeatures, NodeStore, RebootTurns};
 pub use observe::observe;
 pub use reconcile::run;
 pub use saved::{FileStore, MemoryStore, Store};
+pub use vitals::Vitals;
 
 /// The MIG configs as last read, or why they cannot be. `None` until the first read.
 pub type Configs = Option<Result<Arc<MigConfigs>, String>>;
+
+/// The same for the plugin's configs.
+pub type PluginChoices = Option<Result<Arc<PluginConfigs>, String>>;
+
+/// For a node that is given no plugin config.
+pub fn no_plugin_config() -> PluginChoices {
+    Some(Ok(Arc::new(PluginConfigs::One(Box::new(Ok(Default::default()))))))
+}
 
 /// Everything outside the loop.
 #[derive(Clone)]
@@ -50,6 +69,9 @@ pub struct Seams {
     pub cluster: Arc<dyn Cluster>,
     pub duty: Duty,
     pub configs: watch::Receiver<Configs>,
+    pub plugin_configs: watch::Receiver<PluginChoices>,
+    pub installation: Arc<dyn Installation>,
+    pub vitals: Arc<Vitals>,
     pub store: Arc<dyn Store>,
     pub services: Arc<dyn Services>,
     pub power: Arc<dyn Power>,
@@ -59,6 +81,9 @@ pub struct Seams {
 pub enum Duty {
     /// Partitions the GPUs and is their device plugin.
     Agent(Arc<dyn Kubelet>),
+    /// Only a device plugin, with no API server and perhaps no pod resources socket. It cannot make the kubelet
+    /// forget ended pods, so it believes the checkpoint only about devices that have a process.
+    DevicePlugin(Arc<dyn Kubelet>),
     /// Only partitions, beside NVIDIA's other components, which it pauses for each change.
     /// Holds then come from the driver alone.
     MigManager(Arc<dyn Chores>),
@@ -76,7 +101,18 @@ pub trait Chores: Send + Sync {
 
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// Where neither a flag nor the plugin config sets one.
     pub strategy: MigStrategy,
+    /// From flags and variables, which win over the plugin config.
+    pub plugin: PluginSettings,
+    /// The label that chooses a plugin config, the one to take without it, and what to try without that.
+    pub plugin_label: String,
+    pub plugin_default: Option<String>,
+    pub plugin_fallbacks: Vec<Fallback>,
+    pub feature_labels: bool,
+    pub health_checks: HealthChecks,
+    /// How long a device stays out after an Xid that needs no reset.
+    pub probation: Duration,
     pub simulated: bool,
     /// Whether an edit to the selected config is carried out, or only reported.
     pub apply_edits: bool,
@@ -95,6 +131,13 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             strategy: MigStrategy::Mixed,
+            plugin: PluginSettings::default(),
+            plugin_label: gpuwright_api::PLUGIN_CONFIG_LABEL.to_owned(),
+            plugin_default: None,
+            plugin_fallbacks: vec![Fallback::Named, Fallback::Single, Fallback::Empty],
+            feature_labels: true,
+            health_checks: HealthChecks::default(),
+            probation: Duration::from_secs(60),
             simulated: false,
             apply_edits: true,
             evict: false,

@@ -8,8 +8,9 @@ use gpuwright_model::{Holds, Inventory, MigDevice, Verdict, join};
 
 use crate::decide::{Situation, Wish, decide};
 use crate::holders::Survey;
+use crate::offering::{Circumstances, Offering};
 use crate::saved::Saved;
-use crate::{Duty, NodeView, Seams, Settings};
+use crate::{Duty, NodeView, PluginChoices, Seams, Settings};
 
 const PERIOD: Duration = Duration::from_secs(5);
 
@@ -18,7 +19,8 @@ pub async fn observe(mut seams: Seams, settings: Settings, mut show: impl FnMut(
     let (mut node, mut survey, mut shown) = (seams.cluster.node(), Survey::default(), String::new());
     loop {
         let known = node.borrow_and_update().clone().zip(seams.configs.borrow_and_update().clone());
-        if let Some((node, configs)) = known {
+        let plugin_configs = seams.plugin_configs.borrow_and_update().clone();
+        if let Some((node, configs)) = known.filter(|_| plugin_configs.is_some()) {
             if let Duty::Agent(kubelet) = &seams.duty {
                 survey.take(kubelet.as_ref()).await;
             }
@@ -34,7 +36,7 @@ pub async fn observe(mut seams: Seams, settings: Settings, mut show: impl FnMut(
                         .blind
                         .iter()
                         .map(|error| format!("Pods that hold devices are unknown: {error}\n"));
-                    account(&node, wish, &inventory, &holds, &settings).unwrap_or_default()
+                    account((&node, &plugin_configs), wish, &inventory, &holds, &settings).unwrap_or_default()
                         + &blind.collect::<String>()
                 }
             };
@@ -46,13 +48,14 @@ pub async fn observe(mut seams: Seams, settings: Settings, mut show: impl FnMut(
         tokio::select! {
             Ok(()) = node.changed() => {}
             Ok(()) = seams.configs.changed() => {}
+            Ok(()) = seams.plugin_configs.changed() => {}
             () = tokio::time::sleep(PERIOD) => {}
         }
     }
 }
 
 fn account(
-    node: &NodeView,
+    (node, plugin_configs): (&NodeView, &PluginChoices),
     wish: Wish,
     inventory: &Inventory,
     holds: &Holds,
@@ -94,17 +97,25 @@ fn account(
             writeln!(text, "GPU {}: would first wait for {}", gpu.index, join(blockers))?;
         }
     }
-    let mismatch = gpuwright_planner::offer(inventory, &decision.plan, settings.strategy, holds).mismatch;
-    let failures = decision.findings.iter().map(|finding| finding.text.clone());
+    let circumstances = Circumstances {
+        settings,
+        wish: Some((node, plugin_configs)),
+        last_good: None,
+        inventory,
+        plan: &decision.plan,
+    };
+    let Offering { settings, finding, notes, .. } = circumstances.choose(|_| Ok(()));
+    let mismatch = gpuwright_planner::offer(inventory, &decision.plan, &settings.scheme(), holds).mismatch;
+    let failures = decision.findings.iter().chain(&finding).map(|finding| finding.text.clone());
     for failure in failures
         .chain(inventory.unreadable.iter().map(ToString::to_string))
         .chain(mismatch.map(|m| m.to_string()))
     {
         writeln!(text, "Would fail: {failure}")?;
     }
-    decision.notes.iter().try_for_each(|note| writeln!(text, "{note}"))?;
+    decision.notes.iter().chain(&notes).try_for_each(|note| writeln!(text, "{note}"))?;
 
-    let ours = gpuwright_planner::resources_after(inventory, &decision.plan, settings.strategy);
+    let ours = gpuwright_planner::resources_after(inventory, &decision.plan, &settings.scheme());
     for name in ours.keys().chain(node.allocatable.keys()).collect::<BTreeSet<_>>() {
         match (
             ours.get(name).map_or(0, |count| *count as usize),

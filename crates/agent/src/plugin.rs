@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use gpuwright_kubelet::{Allocator, ContainerEdits, Endpoint, Kubelet, KubeletError, ListedDevice};
-use gpuwright_model::{DeviceId, ResourceName};
+use gpuwright_kubelet::{Allocator, Endpoint, Kubelet, KubeletError, ListedDevice};
+use gpuwright_model::{ContainerEdits, DeviceId, ResourceName};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};

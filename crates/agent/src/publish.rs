@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL, MigState, SIMULATED_LABEL};
+use gpuwright_planner::{TIMESTAMP_LABEL, is_feature_label};
 use tokio::task::JoinSet;
 
 use crate::ledger::Ledger;
 use crate::plugin::Acknowledgement;
 use crate::report::Report;
-use crate::{Cluster, ClusterError, Condition, Labels, NodeView, StatusChange};
+use crate::{Cluster, ClusterError, Condition, LabelChanges, Labels, NodeView, StatusChange};
 
 /// The counts that the Node should have and does not.
 ///
@@ -32,7 +34,7 @@ pub(crate) fn counts(ledger: &Ledger, seen: &Acknowledgement, node: &NodeView) -
         change.allocatable.insert(name.clone(), allocatable);
     }
     // Our view of the Node may be from before a kubelet tick, and lifting the fence on stale counts loses pods.
-    if node.fenced {
+    if node.is_fenced() {
         return change;
     }
     let differs =
@@ -40,6 +42,25 @@ pub(crate) fn counts(ledger: &Ledger, seen: &Acknowledgement, node: &NodeView) -
     change.capacity.retain(|name, count| differs(&node.capacity, name, count));
     change.allocatable.retain(|name, count| differs(&node.allocatable, name, count));
     change
+}
+
+/// The timestamp moves only with another label, so that a restart writes nothing.
+fn feature_changes(features: &Labels, node: &NodeView) -> LabelChanges {
+    let stale = node
+        .labels
+        .keys()
+        .filter(|key| is_feature_label(key) && !features.contains_key(*key))
+        .map(|key| (key.clone(), None));
+    let differing = features.iter().filter(|(key, value)| node.label(key) != Some(value));
+    let mut changes: LabelChanges =
+        differing.map(|(key, value)| (key.clone(), Some(value.clone()))).chain(stale).collect();
+    if !changes.is_empty() || node.label(TIMESTAMP_LABEL).is_none() {
+        changes.insert(
+            TIMESTAMP_LABEL.to_owned(),
+            Some(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().to_string()),
+        );
+    }
+    changes
 }
 
 pub(crate) struct Publisher {
@@ -50,19 +71,21 @@ pub(crate) struct Publisher {
     status_is_forbidden: bool,
     /// The last report that was logged.
     announced: Option<Report>,
+    announced_health: Option<String>,
     last_error: Option<ClusterError>,
     events: JoinSet<()>,
 }
 
 impl Publisher {
     pub fn new(cluster: Arc<dyn Cluster>, simulated: bool, status_is_optional: bool) -> Self {
-        let (announced, last_error, events) = Default::default();
+        let (announced, announced_health, last_error, events) = Default::default();
         Self {
             cluster,
             simulated,
             status_is_optional,
             status_is_forbidden: false,
             announced,
+            announced_health,
             last_error,
             events,
         }
@@ -84,7 +107,11 @@ impl Publisher {
 
     /// Writes the counts, and the condition if there is a report, in one patch.
     pub async fn status(&mut self, mut change: StatusChange, report: Option<&Report>) -> bool {
-        let published = self.node().condition;
+        let NodeView { condition: published, health, .. } = self.node();
+        let wanted = report
+            .and_then(|report| report.health.as_ref())
+            .filter(|(condition, _)| Some(condition) != health.as_ref());
+        change.health = wanted.map(|(condition, _)| condition.clone());
         change.condition =
             report.map(Report::condition).filter(|condition| Some(condition) != published.as_ref());
         if change == StatusChange::default() {
@@ -101,6 +128,13 @@ impl Publisher {
         if let Some((condition, report)) = change.condition.zip(report) {
             self.announce(condition, report);
         }
+        // That a new node is healthy is no news.
+        if let Some((condition, gist)) = wanted.filter(|(condition, _)| health.is_some() || !condition.ok)
+            && self.announced_health.replace(gist.clone()).as_ref() != Some(gist)
+        {
+            tracing::info!("{}: {}", condition.reason, condition.message);
+            self.send_event(condition.clone(), !condition.ok);
+        }
         true
     }
 
@@ -113,7 +147,10 @@ impl Publisher {
         if before.is_some_and(|before| !report.is_transition_from(&before)) {
             return;
         }
-        let warning = report.state() == MigState::Failed;
+        self.send_event(condition, report.state() == MigState::Failed);
+    }
+
+    fn send_event(&mut self, condition: Condition, warning: bool) {
         while self.events.try_join_next().is_some() {}
         let cluster = self.cluster.clone();
         self.events.spawn(async move {
@@ -132,7 +169,9 @@ impl Publisher {
         if self.simulated || node.label(SIMULATED_LABEL).is_some() {
             labels.insert(SIMULATED_LABEL.to_owned(), self.simulated.to_string());
         }
-        labels.retain(|key, value| node.label(key) != Some(value));
+        let mut labels: LabelChanges = labels.into_iter().map(|(key, value)| (key, Some(value))).collect();
+        labels.extend(report.features.iter().flat_map(|features| feature_changes(features, &node)));
+        labels.retain(|key, value| node.label(key) != value.as_deref());
         if labels.is_empty() {
             return true;
         }

@@ -3,10 +3,10 @@
 use gpuwright_api::{MigState, Reason};
 use gpuwright_model::GpuIndex;
 
-use crate::Condition;
+use crate::{Condition, Labels};
 
 /// Enough for eight GPUs with a holder each, and small enough to read.
-const MOST_MESSAGE_BYTES: usize = 4000;
+pub(crate) const MOST_MESSAGE_BYTES: usize = 4000;
 
 /// One way in which the node is not as declared.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +32,10 @@ pub(crate) struct Report {
     pub findings: Vec<Finding>,
     /// Worth saying, and no obstacle to `success`.
     pub notes: Vec<String>,
+    /// `None` leaves the feature labels as they are.
+    pub features: Option<Labels>,
+    /// With the gist of it, a change in which is worth an Event.
+    pub health: Option<(Condition, String)>,
 }
 
 impl Report {
@@ -59,7 +63,16 @@ impl Report {
     pub fn condition(&self) -> Condition {
         let mut findings: Vec<_> = self.findings.iter().collect();
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.reason));
+        let beside_mig = [
+            Reason::InvalidPluginConfig,
+            Reason::DriverFilesMissing,
+            Reason::WaitingForMps,
+            Reason::WaitingForFabric,
+        ];
         let opening = match (&self.config, findings.is_empty()) {
+            (Some(name), false) if findings.iter().all(|finding| beside_mig.contains(&finding.reason)) => {
+                Some(format!("MIG config {name:?} is on the GPUs"))
+            }
             (Some(name), true) => Some(format!("MIG config {name:?} is applied")),
             (Some(name), false) => Some(format!("MIG config {name:?} is not applied")),
             (None, true) => Some("No MIG config is selected, so the GPUs stay as they are".to_owned()),

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use gpuwright_model::{GpuUuid, MigMode, Role, Slot};
+use gpuwright_model::{GpuUuid, MigMode, MpsDaemons, PluginSettings, Role, Slot};
 use serde::{Deserialize, Serialize};
 
+use crate::health::HealthRecord;
 use crate::lock;
 
 const FORMAT: u32 = 1;
@@ -28,8 +29,10 @@ pub trait Store: Send + Sync {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Saved {
-    /// `FORMAT` once the Node has been read; 0 on a node that has never served.
+    /// 0 until the first write.
     pub format: u32,
+    /// Whether the Node was ever read and acted on, without which there is nothing to serve from.
+    pub has_served: bool,
     /// The last config that every GPU could have, as it read then.
     pub selected: Option<Selected>,
     /// Each GPU as it was when it last had its role.
@@ -39,6 +42,16 @@ pub(crate) struct Saved {
     pub chores_due: bool,
     pub reboot: Option<RebootMarker>,
     pub has_reboot_turn: bool,
+    /// The last plugin config that worked, as it read then.
+    pub plugin: Option<PluginChoice>,
+    pub mps: MpsDaemons,
+    pub health: HealthRecord,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct PluginChoice {
+    pub key: Option<String>,
+    pub settings: PluginSettings,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -187,6 +200,7 @@ mod tests {
     async fn format_1_opens_whole() {
         let stored = serde_json::json!({
             "format": 1,
+            "has_served": true,
             "selected": {"name": "team", "roles": {
                 "GPU-a": {"mig": {"layout": {"1c.3g.40gb": 1}}}, "GPU-b": "whole", "GPU-c": {"mig": {"preset": "balanced"}}
             }},
@@ -196,7 +210,17 @@ mod tests {
             "stopped_units": ["nvsm.service"],
             "chores_due": true,
             "reboot": {"roles": {"GPU-b": {"mig": {"preset": {"fill": "1g.5gb"}}}}, "boot_id": "b1"},
-            "has_reboot_turn": true
+            "has_reboot_turn": true,
+            "plugin": {"key": "shared", "settings": {
+                "mig_strategy": "single", "list_strategies": ["cdi-cri"], "id_strategy": "index", "driver_root": "/d",
+                "sharing": {"method": "mps", "rename": true, "one_per_request": true, "replicas": {"nvidia.com/gpu": 4}}
+            }},
+            "mps": {"nvidia.com/gpu": {"thread_percentage": 25, "gpus": {"GPU-b": {"index": 1, "memory_limit_mib": 10240}}}},
+            "health": {
+                "strikes": {"MIG-a": {"gpu": "GPU-a", "xid": 94, "standing": "repeated", "boot_id": "b1"}},
+                "cordoned": ["GPU-c"],
+                "known": {"0": ["GPU-a", "0000:1a:00.0"]}
+            }
         });
         let store = Arc::new(MemoryStore(Mutex::new(Some(stored.to_string().into_bytes()))));
         assert_eq!(serde_json::to_value(Journal::open(store).await.get()).unwrap(), stored);

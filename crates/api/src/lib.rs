@@ -15,6 +15,39 @@ pub const FENCE_TAINT: &str = "gpuwright.dev/changing";
 /// The Node annotation that allows (`true`) or forbids (`false`) evicting the pods in the way of a change.
 pub const EVICT_ANNOTATION: &str = "gpuwright.dev/evict";
 
+/// The Node label that selects a key of the plugin's ConfigMap.
+pub const PLUGIN_CONFIG_LABEL: &str = "nvidia.com/device-plugin.config";
+
+/// The Node annotation that lists, by UUID, the GPUs that are out of service.
+pub const CORDON_ANNOTATION: &str = "gpuwright.dev/cordon";
+
+/// A taint that a node may start with. It is removed once the devices are allocatable.
+pub const NOT_READY_TAINT: &str = "gpuwright.dev/not-ready";
+
+/// Until Karpenter removes this taint, the Node's labels are not complete.
+pub const UNREGISTERED_TAINT: &str = "karpenter.sh/unregistered";
+
+/// The Node condition that says whether any GPU has a fault.
+pub const HEALTHY_CONDITION: &str = "GPUsHealthy";
+
+/// The reasons of [`HEALTHY_CONDITION`], from the mildest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HealthReason {
+    Healthy,
+    GpuFault,
+    GpuLost,
+}
+
+impl HealthReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Healthy => "Healthy",
+            Self::GpuFault => "GpuFault",
+            Self::GpuLost => "GpuLost",
+        }
+    }
+}
+
 /// The Node annotation in which the MIG manager link, which has no folder on the host, keeps its state.
 pub const STATE_ANNOTATION: &str = "gpuwright.dev/state";
 
@@ -81,6 +114,12 @@ reasons! {
     Configured => Success,
     /// The selected config was edited, and edits are not applied.
     EditNotApplied => Pending,
+    /// A GPU that has to change is cordoned.
+    Cordoned => Pending,
+    /// A GPU is still joining its NVLink fabric.
+    WaitingForFabric => Pending,
+    /// The MPS control daemon does not answer, or has not yet taken or released a GPU.
+    WaitingForMps => Pending,
     /// A reboot is needed and allowed, but a GPU is held or it is another node's turn.
     WaitingToReboot => Pending,
     /// A pod or process holds a device that has to go.
@@ -91,6 +130,10 @@ reasons! {
     WaitingForKubelet => Pending,
     /// The node is rebooting to complete a mode change.
     Rebooting => Rebooting,
+    /// The plugin config is broken or unknown, or cannot work on this node.
+    InvalidPluginConfig => Failed,
+    /// A file that containers need cannot be found or written.
+    DriverFilesMissing => Failed,
     /// A host service or a client pod could not be stopped or started again.
     ClientsFailed => Failed,
     /// The MIG strategy cannot name the devices.

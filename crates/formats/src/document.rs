@@ -11,10 +11,12 @@ pub enum Kind {
     Hooks,
     Clients,
     Checkpoint,
+    PluginConfig,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::MigConfigs, Self::Hooks, Self::Clients, Self::Checkpoint];
+    pub const ALL: [Self; 5] =
+        [Self::MigConfigs, Self::Hooks, Self::Clients, Self::Checkpoint, Self::PluginConfig];
 
     /// The top-level key that gives a file away.
     pub fn key(self) -> &'static str {
@@ -23,6 +25,7 @@ impl Kind {
             Self::Hooks => "hooks",
             Self::Clients => "systemd-services",
             Self::Checkpoint => "MigState",
+            Self::PluginConfig => "sharing",
         }
     }
 
@@ -33,6 +36,7 @@ impl Kind {
             Self::Hooks => "hooks.yaml",
             Self::Clients => "clients.yaml",
             Self::Checkpoint => "checkpoint.json",
+            Self::PluginConfig => "default",
         }
     }
 
@@ -40,7 +44,9 @@ impl Kind {
     fn of(root: &Node) -> Option<Self> {
         let keys = || root.map().unwrap_or_default().iter().filter_map(|(key, _)| key.text());
         let exact = Self::ALL.into_iter().find(|kind| root.get(kind.key()).is_some());
-        exact.or_else(|| Self::ALL.into_iter().find(|kind| crate::closest(kind.key(), keys()).is_some()))
+        exact
+            .or_else(|| Self::ALL.into_iter().find(|kind| crate::closest(kind.key(), keys()).is_some()))
+            .or_else(|| crate::plugin::is_plugin_config(root).then_some(Self::PluginConfig))
     }
 }
 
@@ -81,7 +87,8 @@ impl Document {
         Ok((root, found))
     }
 
-    fn diagnostic(&self, diagnostic: Diagnostic) -> Diagnostic {
+    /// Points a complaint at the start of this document.
+    pub fn diagnostic(&self, diagnostic: Diagnostic) -> Diagnostic {
         diagnostic.at(self
             .parsed
             .as_ref()
@@ -156,6 +163,14 @@ fn unwrap(object: &Node, budget: &mut Budget, found: &mut Vec<Document>) {
     for (key, value) in object.get("data").and_then(Node::map).unwrap_or_default() {
         let name = key.text().unwrap_or_default();
         match value.embedded(name) {
+            // An empty key is a plugin config that sets nothing.
+            Some(source) if source.is_blank() => {
+                let parsed = yaml::parse(
+                    &Arc::new(Source { text: "{}".to_owned(), name: source.name.clone(), first_line: 1 }),
+                    budget,
+                );
+                found.extend(parsed.into_iter().map(|parsed| Document::new(parsed, Some(name), &source)));
+            }
             Some(source) => {
                 let files = yaml::parse(&source, budget).into_iter();
                 found.extend(files.map(|parsed| Document::new(parsed, Some(name), &source)));

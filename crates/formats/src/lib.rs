@@ -9,6 +9,7 @@ mod diagnostic;
 mod document;
 mod hooks;
 pub mod mig;
+pub mod plugin;
 mod source;
 pub mod unit_override;
 mod yaml;

@@ -6,6 +6,9 @@ use clap::{Arg, ArgAction, Command, Parser};
 
 use crate::output::Exit;
 
+/// The value name that makes an `Option<bool>` a switch, which may also be left unset.
+pub const SWITCH: &str = "true|false";
+
 pub fn parse<T: Parser>() -> Result<T, clap::Error> {
     let command = lenient(T::command());
     let arguments: Vec<_> = std::env::args_os().map(|argument| with_two_dashes(&command, argument)).collect();
@@ -24,16 +27,22 @@ fn lenient(command: Command) -> Command {
         if argument.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty()) {
             argument = argument.env(None);
         }
-        if !matches!(argument.get_action(), ArgAction::SetTrue) {
-            return argument;
+        if matches!(argument.get_action(), ArgAction::SetTrue) {
+            let default = argument.get_default_values().first().cloned().unwrap_or("false".into());
+            argument = argument
+                .action(ArgAction::Set)
+                .value_name(SWITCH)
+                .hide_default_value(default == "false")
+                .default_value(default);
         }
-        let default = argument.get_default_values().first().cloned().unwrap_or("false".into());
-        let switch = argument.action(ArgAction::Set).num_args(0..=1).require_equals(true).value_name("BOOL");
-        switch
-            .value_parser(go_bool)
-            .default_missing_value("true")
-            .hide_default_value(default == "false")
-            .default_value(default)
+        if argument.get_value_names().is_some_and(|names| names == [SWITCH]) {
+            argument = argument
+                .num_args(0..=1)
+                .require_equals(true)
+                .value_parser(go_bool)
+                .default_missing_value("true");
+        }
+        argument
     };
     command.args_override_self(true).mut_args(adapt).mut_subcommands(lenient)
 }

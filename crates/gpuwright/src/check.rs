@@ -7,9 +7,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use gpuwright_formats::checkpoint::Checkpoint;
 use gpuwright_formats::mig::{Config, ConfigFile, Entry};
+use gpuwright_formats::plugin::PluginFile;
 use gpuwright_formats::{ClientsFile, Diagnostic, Document, HooksFile, Invalid, Kind, Source};
 use gpuwright_model::{
-    Gpu, GpuIndex, Holds, Inventory, Layout, MigWish, ProfileName, Refusal, Role, Verdict, join,
+    Gpu, GpuIndex, Holds, Inventory, Layout, MigWish, Plan, ProfileName, Refusal, Role, Verdict, join,
 };
 use gpuwright_sim::{Machine, Model, catalogue};
 
@@ -21,7 +22,7 @@ const MOST_SLICES: u64 = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// MIG configs, hooks, clients files or checkpoints, bare or in ConfigMaps
+    /// MIG configs, plugin configs, hooks, clients files or checkpoints, bare or in ConfigMaps
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Fail on warnings too
@@ -71,12 +72,28 @@ fn check_file(path: &Path, machine: Option<&Inventory>) -> Vec<Diagnostic> {
         Some(Kind::Hooks) => HooksFile::from_document(document).map(|file| file.warnings),
         Some(Kind::Clients) => ClientsFile::from_document(document).map(|file| file.warnings),
         Some(Kind::Checkpoint) => Checkpoint::from_document(document).map(|_| Vec::new()),
+        Some(Kind::PluginConfig) => {
+            PluginFile::from_document(document).map(|file| check_plugin(document, file, machine))
+        }
         None => Err(Invalid(document.syntax_error().cloned().into_iter().collect())),
     };
     documents
         .iter()
         .filter(is_ours)
         .flat_map(|document| check(document).unwrap_or_else(|invalid| invalid.0))
+        .collect()
+}
+
+fn check_plugin(document: &Document, file: PluginFile, machine: Option<&Inventory>) -> Vec<Diagnostic> {
+    let refusal = gpuwright_planner::check_sharing(
+        machine.unwrap_or(&Inventory::default()),
+        &Plan::default(),
+        &file.settings.scheme(),
+    )
+    .err();
+    file.warnings
+        .into_iter()
+        .chain(refusal.map(|refusal| document.diagnostic(Diagnostic::error(refusal.to_string()))))
         .collect()
 }
 

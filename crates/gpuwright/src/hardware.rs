@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use gpuwright_formats::{Invalid, Source};
-use gpuwright_machine::{Gpus, LockFile, NvmlProcess, Roots};
+use gpuwright_machine::{Gpus, LockFile, MACHINE_LINK, NvmlProcess, Roots};
 use gpuwright_model::{Inventory, join};
 use gpuwright_sim::{Capture, Machine, SimGpus, Simulator, parse_spec};
 
@@ -18,7 +18,7 @@ const STANDALONE: &str = "gpuwright";
 pub struct HardwareArgs {
     #[command(flatten)]
     pub backend: BackendArgs,
-    /// The folder that the driver is installed under
+    /// The folder that the driver is installed under, or a host's root with the driver in a usual place
     #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_ROOT", value_name = "DIR", default_value = "/")]
     driver_root: PathBuf,
     /// The folder that holds the driver's dev folder [default: the driver root if it has one, else /]
@@ -39,6 +39,12 @@ pub struct BackendArgs {
     /// The driver version of a new simulated machine
     #[arg(long, global = true, env = "GPUWRIGHT_SIM_DRIVER", value_name = "VERSION", requires = "sim")]
     sim_driver: Option<String>,
+    /// The driver's library folder, below its root, if that is not a usual one
+    #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_LIBRARY_DIR", value_name = "DIR")]
+    driver_library_dir: Option<PathBuf>,
+    /// The same for its programs
+    #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_PROGRAM_DIR", value_name = "DIR")]
+    driver_program_dir: Option<PathBuf>,
     /// Where the lock is that keeps two programs from changing GPUs at once
     #[arg(
         long,
@@ -63,6 +69,14 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 pub struct Hardware {
     pub gpus: Arc<dyn Gpus>,
     pub simulator: Option<Simulator>,
+    /// `None` for a simulated machine, unless it is given a simulated driver root.
+    pub roots: Option<Roots>,
+}
+
+impl Hardware {
+    pub fn simulated_mps(&self) -> Option<PathBuf> {
+        Some(self.simulator.as_ref()?.folder()?.join("mps"))
+    }
 }
 
 impl HardwareArgs {
@@ -92,17 +106,20 @@ impl BackendArgs {
 
     pub fn open(&self, name: &str, driver_root: &Path, dev_root: Option<&Path>) -> Result<Hardware> {
         let simulator = self.simulator(name)?;
+        let (libraries, programs) = (self.driver_library_dir.clone(), self.driver_program_dir.clone());
+        let roots =
+            Roots { base: driver_root.to_owned(), dev: dev_root.map(Path::to_owned), libraries, programs };
         let gpus: Arc<dyn Gpus> = match &simulator {
             Some(simulator) => Arc::new(SimGpus::new(simulator.clone(), self.driver_timeout)),
             None => {
-                let own = if driver_root.join("dev").is_dir() { driver_root } else { Path::new("/") };
-                let roots = Roots { driver: driver_root.to_owned(), dev: dev_root.unwrap_or(own).to_owned() };
                 let lock = LockFile::new(self.lock_dir.join("mig.lock"));
                 // This name still works after an upgrade has replaced the file.
-                Arc::new(NvmlProcess::new("/proc/self/exe".into(), roots, self.driver_timeout, lock))
+                Arc::new(NvmlProcess::new("/proc/self/exe".into(), roots.clone(), self.driver_timeout, lock))
             }
         };
-        Ok(Hardware { gpus, simulator })
+        let roots =
+            Some(roots).filter(|roots| simulator.is_none() || roots.driver().join(MACHINE_LINK).exists());
+        Ok(Hardware { gpus, simulator, roots })
     }
 
     fn simulator(&self, name: &str) -> Result<Option<Simulator>> {

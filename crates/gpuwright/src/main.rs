@@ -1,11 +1,13 @@
 //! The one program: arguments, wiring, and output for people. Its name decides which command line it takes.
 
 mod arguments;
+mod autoscalers;
 mod bars;
 mod check;
 mod hardware;
 mod inspect;
 mod mig;
+mod mps;
 mod node;
 mod output;
 mod plan;
@@ -42,6 +44,8 @@ enum Command {
     Check(check::Args),
     /// Partition this machine's GPUs, with nvidia-mig-parted's commands and flags
     Mig(mig::Args),
+    /// Keep the MPS control daemons that the agent asks for
+    Mps(mps::Args),
     /// Check that the driver behaves as gpuwright expects
     Selftest(selftest::Args),
     /// Drive a simulated machine
@@ -58,6 +62,8 @@ fn main() -> ExitCode {
         match Path::new(&called).file_name().and_then(|name| name.to_str()) {
             Some(mig::LINK) => block_on(mig::run_as_link()),
             Some(node::MANAGER_LINK) => block_on(node::run_as_manager()),
+            Some(node::PLUGIN_LINK) => block_on(node::run_as_plugin()),
+            Some(node::DISCOVERY_LINK) => block_on(node::run_as_discovery()),
             _ => block_on(run()),
         }
     };
@@ -80,6 +86,7 @@ async fn run() -> Result<()> {
         Command::Plan(args) => plan::run(&args, &hardware).await,
         Command::Check(args) => check::run(&args, &hardware).await,
         Command::Mig(args) => mig::run(args, &hardware, mig::Manner::Own).await,
+        Command::Mps(args) => mps::run(args, &hardware).await,
         Command::Selftest(args) => selftest::run(&args, &hardware).await,
         Command::Sim(command) => sim::run(command, &hardware).await,
     }

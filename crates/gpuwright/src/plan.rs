@@ -4,15 +4,20 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anstyle::AnsiColor;
-use anyhow::Result;
-use gpuwright_api::SIMULATED_LABEL;
-use gpuwright_model::{Gpu, Holds, Intent, Layout, MigDevice, MigStrategy, Verdict, join};
+use anyhow::{Result, ensure};
+use gpuwright_api::{MIG_CONFIG_LABEL, PLUGIN_CONFIG_LABEL, SIMULATED_LABEL};
+use gpuwright_formats::plugin::PluginConfigs;
+use gpuwright_formats::{Invalid, Source};
+use gpuwright_model::{
+    Fallback, Gpu, Holds, Intent, Layout, MigDevice, MigStrategy, PluginSettings, Scheme, Verdict, join,
+};
 use serde_json::{Value, json};
 
+use crate::autoscalers::Forecast;
 use crate::bars::{BOLD, Scale};
 use crate::hardware::HardwareArgs;
 use crate::mig;
-use crate::output::{self, Format};
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,23 +27,60 @@ pub struct Args {
     /// The config to plan for; with neither this nor a file, the GPUs stay as they are
     #[arg(short = 'c', long, value_name = "NAME")]
     selected_config: Option<String>,
-    /// How MIG devices are named as resources: none, single or mixed
-    #[arg(long, env = "MIG_STRATEGY", value_name = "STRATEGY", default_value_t)]
-    mig_strategy: MigStrategy,
+    /// The device plugin's config file, or a manifest with its ConfigMap
+    #[arg(long, value_name = "FILE")]
+    plugin_config: Option<PathBuf>,
+    /// The key to take from that ConfigMap [default: "default", or the only one]
+    #[arg(long, value_name = "KEY", requires = "plugin_config")]
+    plugin_key: Option<String>,
+    /// How MIG devices are named as resources: none, single or mixed [default: the plugin config's, or mixed]
+    #[arg(long, env = "MIG_STRATEGY", value_name = "STRATEGY")]
+    mig_strategy: Option<MigStrategy>,
+    /// Limit what is printed for an autoscaler to this instance type
+    #[arg(long, value_name = "NAME")]
+    instance_type: Option<String>,
     #[arg(short, long, value_enum, default_value = "text")]
     output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    /// A NodeOverlay with the capacity
+    Karpenter,
+    /// The tags for a node group's template
+    ClusterAutoscaler,
+}
+
+impl Args {
+    fn scheme(&self) -> Result<Scheme> {
+        let mut settings = PluginSettings::default();
+        if let Some(path) = &self.plugin_config {
+            let configs = PluginConfigs::parse(&Source::read(path).map_err(Invalid::from)?);
+            let (_, file) =
+                configs.choose(self.plugin_key.as_deref(), &[Fallback::Named, Fallback::Single])?;
+            output::show(&file.warnings);
+            settings = file.settings;
+        }
+        Ok(PluginSettings { mig_strategy: self.mig_strategy.or(settings.mig_strategy), ..settings }.scheme())
+    }
 }
 
 pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
     let name = args.selected_config.as_deref();
     let configs = mig::load_configs(args.config_file.as_deref(), name)?;
+    let scheme = args.scheme()?;
     let inventory = hardware.inventory().await?;
     let is_selected = name.is_some() || args.config_file.is_some();
     let intent = if is_selected { mig::compile(&configs, name, &inventory)? } else { Intent::default() };
 
     let holds = Holds::of_processes(&inventory.gpus);
     let plan = gpuwright_planner::plan(&inventory, &intent, &holds);
-    let resources = gpuwright_planner::resources_after(&inventory, &plan, args.mig_strategy);
+    let resources = gpuwright_planner::resources_after(&inventory, &plan, &scheme);
+    let mut labels = gpuwright_planner::labels(&inventory, &plan, &scheme, None);
+    labels.remove("nvidia.com/gpu.machine");
+    labels.extend(hardware.backend.is_simulated().then(|| (SIMULATED_LABEL.to_owned(), "true".to_owned())));
     let gpus = || inventory.gpus.iter().map(|gpu| (gpu, plan.verdict(&gpu.uuid)));
     let mut errors: Vec<_> = inventory.unreadable.iter().map(ToString::to_string).collect();
     errors.extend(gpus().filter_map(|(gpu, verdict)| match verdict {
@@ -46,14 +88,32 @@ pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
         _ => None,
     }));
     errors.extend(
-        gpuwright_planner::offer(&inventory, &plan, args.mig_strategy, &holds)
+        gpuwright_planner::offer(&inventory, &plan, &scheme.strategy.into(), &holds)
             .mismatch
             .map(|why| why.to_string()),
     );
 
-    if args.output == Format::Json {
-        let labels: BTreeMap<_, _> =
-            hardware.backend.is_simulated().then_some((SIMULATED_LABEL, "true")).into_iter().collect();
+    errors.extend(
+        gpuwright_planner::check_sharing(&inventory, &plan, &scheme).err().map(|why| why.to_string()),
+    );
+
+    if matches!(args.output, Format::Karpenter | Format::ClusterAutoscaler) {
+        let selectors = [
+            (MIG_CONFIG_LABEL, &args.selected_config),
+            (PLUGIN_CONFIG_LABEL, &args.plugin_key),
+            ("node.kubernetes.io/instance-type", &args.instance_type),
+        ];
+        let selectors: BTreeMap<_, _> =
+            selectors.into_iter().filter_map(|(key, value)| Some((key, value.as_deref()?))).collect();
+        let is_overlay = args.output == Format::Karpenter;
+        ensure!(
+            !is_overlay || !selectors.is_empty(),
+            "the overlay would apply to every node; add --instance-type, -c or --plugin-key"
+        );
+        ensure!(errors.is_empty(), "{}", errors.join("; "));
+        let forecast = Forecast { selectors, resources: &resources, labels: &labels };
+        output::print(if is_overlay { forecast.karpenter() } else { forecast.cluster_autoscaler() })?;
+    } else if args.output == Format::Json {
         output::json(
             &json!({"gpus": gpus().map(as_json).collect::<Value>(), "resources": resources, "labels": labels, "errors": errors}),
         )?;

@@ -2,7 +2,7 @@
 //!
 //! It is no stable API. Anything unexpected is an error, which the agent takes to mean that every device is held.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwright_model::{DeviceId, ResourceName};
 use serde::Deserialize;
@@ -23,6 +23,7 @@ struct Data {
     /// Null when there are none. Naming a deserializer makes an absent key an error.
     #[serde(deserialize_with = "Option::deserialize")]
     pod_device_entries: Option<Vec<Entry>>,
+    registered_devices: Option<BTreeMap<ResourceName, Option<BTreeSet<DeviceId>>>>,
 }
 
 #[derive(Deserialize)]
@@ -34,6 +35,12 @@ struct Entry {
     /// By NUMA node.
     #[serde(rename = "DeviceIDs")]
     devices: BTreeMap<String, Vec<DeviceId>>,
+}
+
+/// The Healthy devices, as of the last list that the kubelet took.
+pub(crate) fn registered(bytes: &[u8]) -> serde_json::Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>> {
+    let lists = serde_json::from_slice::<Checkpoint>(bytes)?.data.registered_devices.unwrap_or_default();
+    Ok(lists.into_iter().filter_map(|(name, ids)| Some((name, ids.filter(|ids| !ids.is_empty())?))).collect())
 }
 
 pub(crate) fn parse(bytes: &[u8]) -> serde_json::Result<Vec<Allocation<String>>> {

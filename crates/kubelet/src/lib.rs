@@ -4,7 +4,8 @@ mod checkpoint;
 mod plugin;
 mod sockets;
 
-mod wire {
+/// The generated types, for stand-ins of the kubelet.
+pub mod wire {
     pub mod plugin {
         tonic::include_proto!("v1beta1");
     }
@@ -17,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use gpuwright_model::{DeviceId, PodName, ResourceName};
+use gpuwright_model::{ContainerEdits, DeviceId, PodName, ResourceName};
 use tokio::sync::watch;
 
 pub use sockets::KubeletSockets;
@@ -69,12 +70,6 @@ pub trait Allocator: Send + Sync {
 
     /// An error fails the pod for good.
     fn allocate(&self, resource: &ResourceName, devices: &[DeviceId]) -> Result<ContainerEdits, String>;
-}
-
-/// What a container is given along with its devices.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ContainerEdits {
-    pub env: BTreeMap<String, String>,
 }
 
 /// One registration of one resource.

@@ -2,7 +2,7 @@
 
 use futures::future::{BoxFuture, Shared};
 use futures::stream::{BoxStream, StreamExt};
-use gpuwright_model::DeviceId;
+use gpuwright_model::{ContainerEdits, DeviceId, HostFile};
 use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response, Status};
 
@@ -29,6 +29,23 @@ fn device(listed: ListedDevice) -> wire::Device {
         topology: listed
             .numa_node
             .map(|id| wire::TopologyInfo { nodes: vec![wire::NumaNode { id: id.into() }] }),
+    }
+}
+
+fn response(edits: ContainerEdits) -> wire::ContainerAllocateResponse {
+    let paths = |file: HostFile| (file.path.display().to_string(), file.on_host.display().to_string());
+    let mount = |(container_path, host_path)| wire::Mount { container_path, host_path, read_only: false };
+    let node = |(container_path, host_path)| wire::DeviceSpec {
+        container_path,
+        host_path,
+        permissions: "rw".to_owned(),
+    };
+    wire::ContainerAllocateResponse {
+        envs: edits.env.into_iter().collect(),
+        mounts: edits.mounts.into_iter().map(paths).map(mount).collect(),
+        devices: edits.devices.into_iter().map(paths).map(node).collect(),
+        annotations: edits.annotations.into_iter().collect(),
+        cdi_devices: edits.cdi_devices.into_iter().map(|name| wire::CdiDevice { name }).collect(),
     }
 }
 
@@ -76,7 +93,7 @@ impl wire::device_plugin_server::DevicePlugin for Plugin {
         let Endpoint { resource, allocator, .. } = &self.endpoint;
         let answers = request.into_inner().container_requests.into_iter().map(|container| {
             let edits = allocator.allocate(resource, &ids(container.ids)).map_err(Status::unknown)?;
-            Ok(wire::ContainerAllocateResponse { envs: edits.env.into_iter().collect() })
+            Ok(response(edits))
         });
         Ok(Response::new(wire::AllocateResponse {
             container_responses: answers.collect::<Result<_, Status>>()?,

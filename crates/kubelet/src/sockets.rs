@@ -35,22 +35,43 @@ type Lister = PodResourcesListerClient<Channel>;
 
 pub struct KubeletSockets {
     device_plugins: PathBuf,
-    pod_resources: PathBuf,
+    kubelet: PathBuf,
+    pod_resources: Option<PathBuf>,
     swept: Once,
 }
 
 impl KubeletSockets {
-    /// Takes the two folders apart, since a kubelet's `--root-dir` moves only the second.
-    pub fn new(device_plugins: &Path, pod_resources: &Path) -> Self {
-        Self {
-            device_plugins: device_plugins.to_owned(),
-            pod_resources: pod_resources.join("kubelet.sock"),
-            swept: Once::new(),
+    /// Takes the two folders apart, since a kubelet's `--root-dir` moves only the second. Without that one, the
+    /// checkpoint is all there is to go by.
+    pub fn new(device_plugins: &Path, pod_resources: Option<&Path>) -> Self {
+        let (kubelet, pod_resources) =
+            (device_plugins.join("kubelet.sock"), pod_resources.map(|folder| folder.join("kubelet.sock")));
+        Self { device_plugins: device_plugins.to_owned(), kubelet, pod_resources, swept: Once::new() }
+    }
+
+    /// Registers through a socket other than the usual one.
+    pub fn registering_at(self, kubelet: PathBuf) -> Self {
+        Self { kubelet, ..self }
+    }
+
+    fn read_checkpoint<T: Default>(
+        &self,
+        parse: fn(&[u8]) -> serde_json::Result<T>,
+    ) -> Result<T, KubeletError> {
+        let path = self.device_plugins.join(checkpoint::FILE);
+        let unreadable = |error: &dyn Error| KubeletError(format!("cannot read {}: {error}", path.display()));
+        match std::fs::read(&path) {
+            Ok(bytes) => parse(&bytes).map_err(|error| unreadable(&error)),
+            // A kubelet that has never had a plugin has written none. Its socket shows that the folder is the right one.
+            Err(error) if error.kind() == ErrorKind::NotFound => identity(&self.kubelet)
+                .map(|_| T::default())
+                .map_err(|error| unreachable(&self.kubelet, &error)),
+            Err(error) => Err(unreadable(&error)),
         }
     }
 
     async fn register_and_serve(&self, endpoint: Endpoint) -> Result<Infallible, KubeletError> {
-        let kubelet = self.device_plugins.join("kubelet.sock");
+        let kubelet = self.kubelet.clone();
         let incarnation = identity(&kubelet).map_err(|error| unreachable(&kubelet, &error))?;
         // A new name each time: newer kubelets refuse a path that they still have a connection to.
         let name =
@@ -98,25 +119,23 @@ impl KubeletSockets {
     }
 
     /// Connects for each call: that costs little on a local socket, and no connection outlives a kubelet.
-    async fn ask<T, Call>(&self, call: impl Fn(Lister) -> Call) -> Result<T, KubeletError>
+    async fn ask<T, Call>(&self, socket: &Path, call: impl Fn(Lister) -> Call) -> Result<T, KubeletError>
     where
         Call: Future<Output = Result<Response<T>, Status>>,
     {
         let exchange = async {
-            let client = Lister::new(connect(&self.pod_resources).await?).max_decoding_message_size(16 << 20);
+            let client = Lister::new(connect(socket).await?).max_decoding_message_size(16 << 20);
             loop {
                 match call(client.clone()).await {
                     Ok(response) => return Ok(response.into_inner()),
                     Err(status) if status.code() == tonic::Code::ResourceExhausted => {
                         sleep(RATE_LIMIT_PAUSE).await
                     }
-                    Err(status) => return Err(unreachable(&self.pod_resources, &status)),
+                    Err(status) => return Err(unreachable(socket, &status)),
                 }
             }
         };
-        timeout(CALL_DEADLINE, exchange)
-            .await
-            .map_err(|elapsed| unreachable(&self.pod_resources, &elapsed))?
+        timeout(CALL_DEADLINE, exchange).await.map_err(|elapsed| unreachable(socket, &elapsed))?
     }
 }
 
@@ -129,9 +148,10 @@ impl Kubelet for KubeletSockets {
     }
 
     async fn allocatable(&self) -> Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>, KubeletError> {
+        let Some(socket) = &self.pod_resources else { return self.read_checkpoint(checkpoint::registered) };
         let mut healthy = BTreeMap::<_, BTreeSet<_>>::new();
         for group in self
-            .ask(|mut lister| async move { lister.get_allocatable_resources(Empty {}).await })
+            .ask(socket, |mut lister| async move { lister.get_allocatable_resources(Empty {}).await })
             .await?
             .devices
         {
@@ -144,8 +164,11 @@ impl Kubelet for KubeletSockets {
     }
 
     async fn in_use(&self) -> Result<Vec<Allocation<PodName>>, KubeletError> {
+        let Some(socket) = &self.pod_resources else { return Ok(Vec::new()) };
         let mut allocations = Vec::new();
-        for pod in self.ask(|mut lister| async move { lister.list(Empty {}).await }).await?.pod_resources {
+        for pod in
+            self.ask(socket, |mut lister| async move { lister.list(Empty {}).await }).await?.pod_resources
+        {
             let name = PodName { namespace: pod.namespace, name: pod.name };
             for group in pod.containers.into_iter().flat_map(|container| container.devices) {
                 let resource = ResourceName::new(group.resource_name);
@@ -161,18 +184,7 @@ impl Kubelet for KubeletSockets {
     }
 
     async fn checkpoint(&self) -> Result<Vec<Allocation<String>>, KubeletError> {
-        let path = self.device_plugins.join(checkpoint::FILE);
-        let unreadable = |error: &dyn Error| KubeletError(format!("cannot read {}: {error}", path.display()));
-        match std::fs::read(&path) {
-            Ok(bytes) => checkpoint::parse(&bytes).map_err(|error| unreadable(&error)),
-            // A kubelet that has never had a plugin has written none. Its socket shows that the folder is the right one.
-            Err(error)
-                if error.kind() == ErrorKind::NotFound && path.with_file_name("kubelet.sock").exists() =>
-            {
-                Ok(Vec::new())
-            }
-            Err(error) => Err(unreadable(&error)),
-        }
+        self.read_checkpoint(checkpoint::parse)
     }
 }
 

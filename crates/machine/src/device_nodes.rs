@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use gpuwright_model::Gpu;
+use gpuwright_model::{ComputeInstance, Gpu, Instance};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use crate::{DriverError, Roots};
@@ -15,7 +15,8 @@ use crate::{DriverError, Roots};
 const DEFAULT_MODE: u32 = 0o444;
 
 pub(crate) fn make(roots: &Roots, gpu: &Gpu) -> Result<(), DriverError> {
-    let capabilities = capabilities(gpu);
+    let parts = gpu.instances().iter().flat_map(|gi| gi.compute.iter().map(move |ci| (gi, ci)));
+    let capabilities: Vec<_> = parts.flat_map(|(instance, part)| capabilities(gpu, instance, part)).collect();
     if capabilities.is_empty() {
         return Ok(());
     }
@@ -40,7 +41,7 @@ pub(crate) fn make(roots: &Roots, gpu: &Gpu) -> Result<(), DriverError> {
         if setting("DeviceFileModify") == Some(0) {
             continue;
         }
-        let path = roots.dev.join(format!("dev/nvidia-caps/nvidia-cap{minor}"));
+        let path = roots.dev().join(format!("dev/nvidia-caps/nvidia-cap{minor}"));
         ensure(&path, major, minor, setting("DeviceFileMode").unwrap_or(DEFAULT_MODE)).map_err(|error| {
             DriverError::Host(format!(
                 "cannot make {}: {error}; run as root with a writable /dev, or set --dev-root",
@@ -52,21 +53,16 @@ pub(crate) fn make(roots: &Roots, gpu: &Gpu) -> Result<(), DriverError> {
 }
 
 /// Named by the GPU's minor number, not its index.
-fn capabilities(gpu: &Gpu) -> Vec<String> {
-    let mut names = Vec::new();
-    for gi in gpu.instances() {
-        let instance = format!("gpu{}/gi{}", gpu.minor, gi.id);
-        names.push(format!("{instance}/access"));
-        names.extend(gi.compute.iter().map(|ci| format!("{instance}/ci{}/access", ci.id)));
-    }
-    names
+pub(crate) fn capabilities(gpu: &Gpu, instance: &Instance, part: &ComputeInstance) -> [String; 2] {
+    let instance = format!("gpu{}/gi{}", gpu.minor, instance.id);
+    [format!("{instance}/access"), format!("{instance}/ci{}/access", part.id)]
 }
 
 fn major(devices: &str) -> Option<u32> {
     devices.lines().find_map(|line| line.trim().strip_suffix(" nvidia-caps")?.parse().ok())
 }
 
-fn minors(table: &str) -> BTreeMap<&str, u32> {
+pub(crate) fn minors(table: &str) -> BTreeMap<&str, u32> {
     table
         .lines()
         .filter_map(|line| line.split_once(' ').and_then(|(name, n)| Some((name, n.trim().parse().ok()?))))

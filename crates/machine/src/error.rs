@@ -95,6 +95,16 @@ impl DriverError {
     }
 }
 
+/// What a GPU's memory counters mean.
+pub fn memory_fault(remap_is_pending: bool, remap_failed: bool, uncorrected_errors: u64) -> Option<String> {
+    let faults = [
+        (remap_failed, "a memory row could not be remapped; the GPU needs service"),
+        (remap_is_pending, "a memory row waits to be remapped; reset the GPU"),
+        (uncorrected_errors > 0, "it has had uncorrectable ECC errors; reset the GPU"),
+    ];
+    faults.into_iter().find(|(applies, _)| *applies).map(|(_, text)| text.to_owned())
+}
+
 /// Gives up on a call to the driver after `deadline`.
 pub async fn within<T>(
     deadline: Duration,

@@ -7,8 +7,11 @@ pub mod conformance;
 mod device_nodes;
 mod error;
 mod executor;
+mod files;
 mod host;
+mod installation;
 mod lock;
+mod mps;
 mod nvml;
 mod roots;
 mod store;
@@ -17,15 +20,18 @@ mod worker;
 
 use async_trait::async_trait;
 use gpuwright_model::{
-    ComputeId, ComputeSlot, Gpu, GpuUuid, InstanceId, Inventory, MigMode, Placement, ProfileId,
+    ComputeId, ComputeSlot, Gpu, GpuIndex, GpuUuid, InstanceId, Inventory, MigMode, Placement, ProfileId, Xid,
 };
 use serde::{Deserialize, Serialize};
 
-pub use error::{Code, DriverError, within};
+pub use error::{Code, DriverError, memory_fault, within};
 pub use executor::{Aftermath, Bystanders, Failure, Job, Obstacle, Reset, carry_out};
+pub use files::MACHINE_LINK;
 pub use host::{HostError, HostPower, Power, Services};
+pub use installation::{HostInstallation, Installation};
 pub use lock::{Lock, LockFile};
-pub use roots::Roots;
+pub use mps::{MPS_CONTROL, MpsFolder};
+pub use roots::{Roots, below};
 pub use store::replace_file;
 pub use systemd::Systemd;
 pub use worker::{NvmlProcess, WORKER_ARGUMENT, serve_worker};
@@ -44,6 +50,12 @@ pub trait Gpus: Send + Sync {
 
     /// Whatever has the GPU open, as far as can be found out. Monitors run no work on it and still block a reset.
     async fn clients(&self, gpu: &Gpu) -> Vec<String>;
+
+    /// The Xid errors since the last call. Listening begins with the first inventory.
+    async fn xids(&self) -> Vec<Xid>;
+
+    /// Closes our handles on these GPUs, so that someone can reset them, and leaves them out of the inventory.
+    async fn leave_alone(&self, gpus: &[GpuIndex]);
 
     /// The right to change GPUs, or `None` while another process has it.
     fn try_lock(&self) -> Result<Option<Lock>, DriverError>;

@@ -11,7 +11,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use gpuwright_model::{Gpu, GpuUuid, Inventory};
+use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Inventory, Xid};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,8 @@ enum Request {
     Inventory,
     Gpu(GpuUuid),
     Perform(GpuUuid, Call),
+    /// Every answer carries the Xids so far, so this asks for nothing else.
+    Xids,
 }
 
 /// The child's main function. It ends when the parent does.
@@ -41,13 +43,18 @@ pub fn serve_worker() -> io::Result<()> {
 
     let mut lines = io::stdin().lock().lines();
     let Some(roots) = lines.next() else { return Ok(()) };
-    let nvml = Nvml::open(serde_json::from_str(&roots?)?);
+    let (roots, untouched) = serde_json::from_str(&roots?)?;
+    let nvml = Nvml::open(roots, untouched);
     for line in lines {
+        let xids = || nvml.as_ref().map(Nvml::xids).unwrap_or_default();
         let nvml = nvml.as_ref().map_err(DriverError::clone);
         let answer = match serde_json::from_str(&line?)? {
-            Request::Inventory => encode(&nvml.and_then(Nvml::inventory)),
-            Request::Gpu(uuid) => encode(&nvml.and_then(|nvml| nvml.gpu(&uuid))),
-            Request::Perform(uuid, call) => encode(&nvml.and_then(|nvml| nvml.perform(&uuid, call))),
+            Request::Inventory => encode(&(nvml.and_then(Nvml::inventory), xids())),
+            Request::Gpu(uuid) => encode(&(nvml.and_then(|nvml| nvml.gpu(&uuid)), xids())),
+            Request::Perform(uuid, call) => {
+                encode(&(nvml.and_then(|nvml| nvml.perform(&uuid, call)), xids()))
+            }
+            Request::Xids => encode(&(nvml.map(drop), xids())),
         };
         answers.write_all(&answer?)?;
     }
@@ -67,6 +74,16 @@ pub struct NvmlProcess {
     deadline: Duration,
     lock: LockFile,
     worker: Mutex<Option<Worker>>,
+    notes: std::sync::Mutex<Notes>,
+}
+
+/// What outlasts a worker.
+#[derive(Default)]
+struct Notes {
+    xids: Vec<Xid>,
+    untouched: Vec<GpuIndex>,
+    /// After a driver reload or a reset by someone else, only a new library sees a GPU again.
+    missed_a_gpu: bool,
 }
 
 struct Worker {
@@ -77,7 +94,11 @@ struct Worker {
 
 impl NvmlProcess {
     pub fn new(program: PathBuf, roots: Roots, deadline: Duration, lock: LockFile) -> Self {
-        Self { program, roots, deadline, lock, worker: Mutex::default() }
+        Self { program, roots, deadline, lock, worker: Mutex::default(), notes: Default::default() }
+    }
+
+    fn notes(&self) -> std::sync::MutexGuard<'_, Notes> {
+        self.notes.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
     async fn start(&self) -> io::Result<Worker> {
@@ -88,7 +109,8 @@ impl NvmlProcess {
         let (Some(mut requests), Some(answers)) = (child.stdin.take(), child.stdout.take()) else {
             return Err(io::ErrorKind::BrokenPipe.into());
         };
-        requests.write_all(&encode(&self.roots)?).await?;
+        let opening = encode(&(&self.roots, &self.notes().untouched))?;
+        requests.write_all(&opening).await?;
         Ok(Worker { child, requests, answers: BufReader::new(answers) })
     }
 
@@ -101,7 +123,8 @@ impl NvmlProcess {
                 Some(worker) => worker,
                 None => self.start().await?,
             };
-            let answer = worker.exchange::<Result<T, DriverError>>(&request).await?;
+            let (answer, xids) = worker.exchange::<(Result<T, DriverError>, Vec<Xid>)>(&request).await?;
+            self.notes().xids.extend(xids);
             Ok((worker, answer))
         };
         let broken =
@@ -127,16 +150,10 @@ impl NvmlProcess {
 
     /// NVML has no call for a reset, so this runs the driver's own `nvidia-smi`.
     async fn reset(&self, gpu: &GpuUuid) -> Result<Reply, DriverError> {
-        let missing =
-            || DriverError::Host(format!("there is no nvidia-smi under {}", self.roots.driver.display()));
-        let program = self.roots.program("nvidia-smi").ok_or_else(missing)?;
+        let mut command = self.roots.command("nvidia-smi").map_err(DriverError::Host)?;
         let _no_new_worker = self.let_go().await;
-        let mut command = Command::new(&program);
-        command.args(["-r", "-i", gpu.as_str()]).stdin(Stdio::null()).kill_on_drop(true);
-        if let Some(library) = self.roots.library().filter(|_| !self.roots.is_system()) {
-            command.env("LD_PRELOAD", library);
-        }
-        let cannot_run = |error| DriverError::Host(format!("cannot run {}: {error}", program.display()));
+        command.args(["-r", "-i", gpu.as_str()]);
+        let cannot_run = |error| DriverError::Host(format!("cannot run nvidia-smi: {error}"));
         let output =
             within(self.deadline, Call::Reset, async { command.output().await.map_err(cannot_run) }).await?;
         let said =
@@ -179,12 +196,26 @@ impl Worker {
 #[async_trait]
 impl Gpus for NvmlProcess {
     async fn inventory(&self) -> Result<Inventory, DriverError> {
-        let inventory: Inventory = self.ask("listing the GPUs", Request::Inventory).await?;
-        // After a driver reload or a reset by someone else, only a new library sees the GPU again.
-        if !inventory.unreadable.is_empty() {
+        if self.notes().missed_a_gpu {
             drop(self.let_go().await);
         }
+        let inventory: Inventory = self.ask("listing the GPUs", Request::Inventory).await?;
+        self.notes().missed_a_gpu = !inventory.unreadable.is_empty();
         Ok(inventory)
+    }
+
+    async fn xids(&self) -> Vec<Xid> {
+        // A worker that is busy brings them with its answer, and one that has gone is started by the next look.
+        if self.worker.try_lock().is_ok_and(|worker| worker.is_some()) {
+            drop(self.ask::<()>("asking for Xid errors", Request::Xids).await);
+        }
+        std::mem::take(&mut self.notes().xids)
+    }
+
+    async fn leave_alone(&self, gpus: &[GpuIndex]) {
+        if std::mem::replace(&mut self.notes().untouched, gpus.to_vec()) != gpus {
+            drop(self.let_go().await);
+        }
     }
 
     async fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError> {

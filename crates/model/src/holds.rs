@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use crate::{DeviceId, Gpu, ResourceName};
+use crate::{DeviceId, Gpu, Process, ResourceName};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PodName {
@@ -53,7 +53,11 @@ impl Holds {
     /// The holds that the driver knows of.
     pub fn of_processes<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> Self {
         let mut holds = Self::default();
-        for process in gpus.into_iter().flat_map(|gpu| &gpu.processes) {
+        // The MPS server works for others, and is there while no pod is. The kernel cuts its name short.
+        let is_work = |process: &&Process| {
+            !process.name.as_ref().is_some_and(|name| name.starts_with("nvidia-cuda-mps"))
+        };
+        for process in gpus.into_iter().flat_map(|gpu| &gpu.processes).filter(is_work) {
             holds.add(
                 process.device.clone(),
                 Holder::Process { pid: process.pid, name: process.name.clone() },
@@ -77,7 +81,7 @@ impl Holds {
     }
 
     pub fn is_claimed(&self, resource: &ResourceName, device: &DeviceId) -> bool {
-        self.claims.contains(&(resource.clone(), device.clone()))
+        !self.claims.is_empty() && self.claims.contains(&(resource.clone(), device.clone()))
     }
 
     pub fn claims(&self) -> impl Iterator<Item = &(ResourceName, DeviceId)> {

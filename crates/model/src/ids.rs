@@ -100,7 +100,19 @@ impl GpuUuid {
 impl DeviceId {
     /// The device behind the ID of a shared replica, which NVIDIA's plugin writes `<UUID>::<n>`.
     pub fn physical(&self) -> Self {
-        Self::new(self.0.split_once("::").map_or(self.as_str(), |(uuid, _)| uuid))
+        Self::new(self.uuid())
+    }
+
+    pub fn uuid(&self) -> &str {
+        self.0.split(':').next().unwrap_or_default()
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.0.contains(':')
+    }
+
+    pub fn replica(&self, number: u32) -> Self {
+        Self(format!("{self}::{number}"))
     }
 }
 

@@ -12,7 +12,10 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {
     pub driver_version: String,
+    /// The newest CUDA release that the driver runs.
+    pub cuda_version: Option<(u32, u32)>,
     pub gpus: Vec<Gpu>,
+    pub links: Vec<Link>,
     /// GPUs that the driver counts but could not describe. They keep their place in the numbering.
     pub unreadable: Vec<UnreadableGpu>,
 }
@@ -54,9 +57,47 @@ pub struct Gpu {
     /// `None` when the driver reports no MIG support.
     pub mig: Option<Mig>,
     pub processes: Vec<Process>,
+    pub pci_class: Option<u32>,
+    /// In a vGPU guest, the version and branch of the host's driver.
+    pub vgpu_host: Option<(String, String)>,
+    /// `None` for a GPU that is in no NVLink fabric.
+    pub fabric: Option<Fabric>,
+    /// A fault that the GPU's own counters show, with what to do about it.
+    pub memory_fault: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Fabric {
+    Starting,
+    Ready { clique: Option<String> },
+    Failed,
+}
+
+/// How two GPUs are connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    pub gpus: [GpuIndex; 2],
+    /// On PCIe: 1 across CPUs, 2 on one CPU, 3 on one host bridge, 4 or 5 through switches, 6 on one board; 0 if unknown.
+    pub closeness: u32,
+    pub nvlinks: u32,
+}
+
+/// An error that the driver reports as an event.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Xid {
+    pub gpu: GpuUuid,
+    pub code: u32,
+    /// `None` if it strikes the whole GPU.
+    pub instance: Option<(InstanceId, ComputeId)>,
 }
 
 impl Gpu {
+    /// The card that drives a DGX Station's screen, which is not for pods.
+    pub fn is_display(&self) -> bool {
+        self.product.ends_with("DGX Display")
+    }
+
     /// The mode in effect. It is off on a GPU that has no MIG.
     pub fn mode(&self) -> MigMode {
         self.mig.as_ref().map_or(MigMode::Off, |mig| mig.current)
@@ -156,6 +197,9 @@ pub struct ComputeInstance {
     /// Its first compute slice within the GPU instance.
     pub start: u32,
     pub slices: u32,
+    pub multiprocessors: u32,
+    /// Its number among the GPU's MIG devices, which can change when others come or go.
+    pub slot: u32,
     pub uuid: DeviceId,
 }
 

@@ -3,20 +3,24 @@
 //! An [`Intent`] says what is wanted, an [`Inventory`] what the machine has, and [`Holds`] who is using it.
 //! From those the planner derives a [`Plan`] for the hardware and an [`Offer`] for the kubelet.
 
+mod handover;
 mod holds;
 mod ids;
 mod intent;
 mod inventory;
 mod offer;
 mod plan;
+mod plugin;
 mod profile;
 
+pub use handover::*;
 pub use holds::*;
 pub use ids::*;
 pub use intent::*;
 pub use inventory::*;
 pub use offer::*;
 pub use plan::*;
+pub use plugin::*;
 pub use profile::*;
 
 /// Joins items into the comma-separated list that messages use.

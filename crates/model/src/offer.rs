@@ -1,45 +1,8 @@
 //! The resources and devices that a node gives to the kubelet.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::str::FromStr;
 
 use crate::{DeviceId, GpuIndex, ProfileName, ResourceName};
-
-/// How MIG devices are named as resources. The values are those of NVIDIA's device plugin.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum MigStrategy {
-    /// Every GPU is one `nvidia.com/gpu`, whatever its mode.
-    None,
-    /// All MIG devices are alike, and each is one `nvidia.com/gpu`.
-    Single,
-    /// Each MIG device is one `nvidia.com/mig-<profile>`.
-    #[default]
-    Mixed,
-}
-
-impl FromStr for MigStrategy {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
-            "none" => Ok(Self::None),
-            "single" => Ok(Self::Single),
-            "mixed" => Ok(Self::Mixed),
-            _ => Err(format!("{text:?} is not a MIG strategy; use none, single or mixed")),
-        }
-    }
-}
-
-impl fmt::Display for MigStrategy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::None => "none",
-            Self::Single => "single",
-            Self::Mixed => "mixed",
-        })
-    }
-}
 
 impl ResourceName {
     const GPU: &str = "nvidia.com/gpu";
@@ -55,7 +18,8 @@ impl ResourceName {
 
     /// The name, if it is one that gpuwright could offer.
     pub fn if_ours(name: &str) -> Option<Self> {
-        (name == Self::GPU || name.starts_with(Self::MIG_PREFIX)).then(|| Self::new(name))
+        (name.trim_end_matches(".shared") == Self::GPU || name.starts_with(Self::MIG_PREFIX))
+            .then(|| Self::new(name))
     }
 }
 
@@ -74,8 +38,16 @@ pub struct OfferedDevice {
     /// Where on its GPU it starts; 0 for a whole GPU.
     pub start: u32,
     pub numa_node: Option<u32>,
-    /// The plan destroys it or takes its name away.
+    pub is_mig: bool,
+    /// The plan destroys it or takes its name away, or it is to serve no new pod for now.
     pub outgoing: bool,
+    pub faulty: bool,
+}
+
+impl OfferedDevice {
+    pub fn whole(id: DeviceId, gpu: GpuIndex) -> Self {
+        Self { id, gpu, start: 0, numa_node: None, is_mig: false, outgoing: false, faulty: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,21 +1,30 @@
 //! Every decision about GPUs, as pure functions. Start at [`plan`].
 
+mod cdi;
 mod diagnosis;
 mod fit;
 mod geometry;
+mod handover;
+mod labels;
 mod offer;
 mod preferred;
 mod recorded;
 mod search;
+mod sharing;
 mod steps;
+mod topology;
 
 use gpuwright_model::{
     Blocker, Change, DeviceId, Gpu, GpuPlan, Holds, Intent, Inventory, MigMode, MigWish, Plan, Preset,
     Refusal, Role, Slot, Verdict,
 };
 
+pub use cdi::cdi_file;
+pub use handover::Handover;
+pub use labels::{TIMESTAMP_LABEL, is_feature_label, labels};
 pub use offer::{offer, resources_after};
-pub use preferred::preferred;
+pub use preferred::{Choice, preferred};
+pub use sharing::{SharingRefusal, check_sharing, mps_daemons};
 
 /// The smallest change that gives each GPU its role. Planning again after carrying it out yields nothing.
 pub fn plan(inventory: &Inventory, intent: &Intent, holds: &Holds) -> Plan {

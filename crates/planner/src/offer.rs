@@ -5,7 +5,7 @@ use std::fmt;
 
 use gpuwright_model::{
     Change, DeviceId, Gpu, Holds, Inventory, MigMode, MigStrategy, Offer, OfferedDevice, Plan, ProfileName,
-    ResourceName, StrategyMismatch, Verdict, join,
+    ResourceName, Scheme, StrategyMismatch, Verdict, join,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +29,7 @@ impl fmt::Display for Kind {
 /// What a GPU will consist of. Nothing is known of one whose driver still hides its profiles.
 fn kinds_after(gpu: &Gpu, verdict: &Verdict, strategy: MigStrategy) -> Vec<Kind> {
     let (mode, devices) = match verdict.change() {
+        _ if gpu.is_display() => return Vec::new(),
         _ if strategy == MigStrategy::None => return vec![Kind::Whole],
         Some(change) if change.provisional => return Vec::new(),
         Some(change) => (change.mode, [change.keep.as_slice(), &change.create].concat()),
@@ -65,7 +66,8 @@ impl Naming {
     }
 
     fn mismatch(&self) -> Option<StrategyMismatch> {
-        let mixed = self.strategy == MigStrategy::Single && self.kinds.len() > 1;
+        let mixed = self.strategy == MigStrategy::Single
+            && (self.kinds.len() > 1 || self.kinds.contains(&Kind::Empty));
         mixed.then(|| StrategyMismatch { kinds: join(&self.kinds) })
     }
 
@@ -82,11 +84,21 @@ impl Naming {
 }
 
 /// The devices that exist, by resource, with those marked that the plan takes away.
-pub fn offer(inventory: &Inventory, plan: &Plan, strategy: MigStrategy, holds: &Holds) -> Offer {
-    let naming = Naming::new(inventory, plan, strategy);
+pub fn offer(inventory: &Inventory, plan: &Plan, scheme: &Scheme, holds: &Holds) -> Offer {
+    let naming = Naming::new(inventory, plan, scheme.strategy);
     let mut offer = Offer { resources: BTreeMap::new(), mismatch: naming.mismatch() };
-    for gpu in &inventory.gpus {
-        let mut devices = devices_of(gpu, plan.verdict(&gpu.uuid).change(), &naming);
+    for gpu in inventory.gpus.iter().filter(|gpu| !gpu.is_display()) {
+        let mut devices = Vec::new();
+        for (resource, device) in devices_of(gpu, plan.verdict(&gpu.uuid).change(), &naming) {
+            match scheme.share(&resource) {
+                (name, None) => devices.push((name, device)),
+                (name, Some(replicas)) => {
+                    devices.extend((0..replicas).map(|n| {
+                        (name.clone(), OfferedDevice { id: device.id.replica(n), ..device.clone() })
+                    }));
+                }
+            }
+        }
         honour_earlier_names(gpu, holds, &mut devices);
         for (resource, device) in devices {
             offer.resources.entry(resource).or_default().push(device);
@@ -96,7 +108,8 @@ pub fn offer(inventory: &Inventory, plan: &Plan, strategy: MigStrategy, holds: &
 }
 
 fn device(gpu: &Gpu, id: DeviceId, start: u32, outgoing: bool) -> OfferedDevice {
-    OfferedDevice { id, gpu: gpu.index, start, numa_node: gpu.numa_node, outgoing }
+    let is_mig = id.uuid() != gpu.uuid.as_str();
+    OfferedDevice { start, numa_node: gpu.numa_node, is_mig, outgoing, ..OfferedDevice::whole(id, gpu.index) }
 }
 
 fn devices_of(gpu: &Gpu, change: Option<&Change>, naming: &Naming) -> Vec<(ResourceName, OfferedDevice)> {
@@ -125,8 +138,14 @@ fn honour_earlier_names(gpu: &Gpu, holds: &Holds, devices: &mut Vec<(ResourceNam
         if !is_here || devices.iter().any(|(name, device)| name == resource && device.id == *id) {
             continue;
         }
-        for (_, device) in devices.iter_mut() {
-            device.outgoing |= held == whole || device.id == whole || device.id == held;
+        for (name, device) in devices.iter_mut() {
+            // A replica beyond today's count shares its device with the others, as it always has.
+            let is_peer = name == resource
+                && id.is_replica()
+                && device.id.is_replica()
+                && device.id.uuid() == id.uuid();
+            device.outgoing |= !is_peer
+                && (held == whole || [&whole, &held].iter().any(|other| other.as_str() == device.id.uuid()));
         }
         if ResourceName::if_ours(resource.as_str()).is_some() {
             devices.push((resource.clone(), device(gpu, id.clone(), 0, true)));
@@ -135,16 +154,16 @@ fn honour_earlier_names(gpu: &Gpu, holds: &Holds, devices: &mut Vec<(ResourceNam
 }
 
 /// How many of each resource the node will offer once every holder has let go and the plan is carried out.
-pub fn resources_after(
-    inventory: &Inventory,
-    plan: &Plan,
-    strategy: MigStrategy,
-) -> BTreeMap<ResourceName, u32> {
-    let naming = Naming::new(inventory, plan, strategy);
-    let mut counts = BTreeMap::new();
-    for kind in inventory.gpus.iter().flat_map(|gpu| kinds_after(gpu, plan.verdict(&gpu.uuid), strategy)) {
+pub fn resources_after(inventory: &Inventory, plan: &Plan, scheme: &Scheme) -> BTreeMap<ResourceName, u32> {
+    let naming = Naming::new(inventory, plan, scheme.strategy);
+    let mut counts = BTreeMap::<_, u32>::new();
+    for kind in
+        inventory.gpus.iter().flat_map(|gpu| kinds_after(gpu, plan.verdict(&gpu.uuid), scheme.strategy))
+    {
         if kind != Kind::Empty && naming.allows(&kind) {
-            *counts.entry(naming.resource(&kind)).or_default() += 1;
+            let (name, replicas) = scheme.share(&naming.resource(&kind));
+            let count = counts.entry(name).or_default();
+            *count = count.saturating_add(replicas.unwrap_or(1));
         }
     }
     counts

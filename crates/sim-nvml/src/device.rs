@@ -3,13 +3,13 @@
 use std::ffi::{c_char, c_int};
 
 use gpuwright_machine::Code;
-use gpuwright_model::{Instance, MigMode, Process};
+use gpuwright_model::{Fabric, Instance, MigMode, Process};
 use gpuwright_sim::SimGpu;
 use nvml_wrapper_sys::bindings as sys;
 
 use crate::abi::{Pointer, Result, field, version};
 use crate::handle::{Kind, Place};
-use crate::session::gpu;
+use crate::session::{gpu, machine};
 
 type Device = Pointer<sys::nvmlDevice_st>;
 
@@ -40,6 +40,17 @@ fn pci(gpu: &SimGpu) -> sys::nvmlPciInfo_t {
         pciSubSystemId: gpu.pci_subsystem.0,
         busId: field(&format!("{domain:08X}:{bus:02X}:{device:02X}.0")),
     }
+}
+
+fn fabric(fabric: Fabric) -> sys::nvmlGpuFabricInfo_t {
+    let (state, status, clique) = match fabric {
+        Fabric::Starting => (2, 0, None),
+        Fabric::Ready { clique } => (3, 0, clique),
+        Fabric::Failed => (3, Code::UNKNOWN.0, None),
+    };
+    let (cluster, id) = clique.as_deref().and_then(|clique| clique.split_once('.')).unwrap_or_default();
+    let clusterUuid = u128::from_str_radix(&cluster.replace('-', ""), 16).unwrap_or(0).to_be_bytes();
+    sys::nvmlGpuFabricInfo_t { clusterUuid, status, cliqueId: id.parse().unwrap_or(0), state }
 }
 
 /// A GPU in MIG mode answers with the processes of all its instances.
@@ -150,25 +161,30 @@ exports! {
     }
 
     fn nvmlDeviceGetTopologyCommonAncestor(first: sys::nvmlDevice_t, second: sys::nvmlDevice_t, level: *mut u32) {
-        let [first, second] = [first, second].map(|device| gpu(device.gpu()?, |gpu| Ok((gpu.minor, gpu.numa_node))));
-        level.put(match (first?, second?) {
-            (first, second) if first == second => sys::nvmlGpuLevel_enum_NVML_TOPOLOGY_INTERNAL,
-            (first, second) if first.1 == second.1 => sys::nvmlGpuLevel_enum_NVML_TOPOLOGY_NODE,
-            _ => sys::nvmlGpuLevel_enum_NVML_TOPOLOGY_SYSTEM,
-        })
+        machine(|machine| level.put((6 - machine.link([first.gpu()?, second.gpu()?])?.closeness) * 10))
     }
 
-    // Simulated GPUs have no NVLink, and answer as PCIe cards without it do.
-    fn nvmlDeviceGetNvLinkState(device: sys::nvmlDevice_t, _link: u32, _active: *mut u32) {
-        gpu(device.gpu()?, |_| Err(Code::NOT_SUPPORTED))
+    fn nvmlDeviceGetNvLinkState(device: sys::nvmlDevice_t, link: u32, active: *mut u32) {
+        gpu(device.gpu()?, |gpu| gpu.nvlinks.get(link as usize).ok_or(Code::NOT_SUPPORTED).and_then(|_| active.put(1)))
     }
 
-    fn nvmlDeviceGetNvLinkRemotePciInfo_v2(device: sys::nvmlDevice_t, _link: u32, _info: *mut sys::nvmlPciInfo_t) {
-        gpu(device.gpu()?, |_| Err(Code::NOT_SUPPORTED))
+    fn nvmlDeviceGetNvLinkRemotePciInfo_v2(device: sys::nvmlDevice_t, link: u32, info: *mut sys::nvmlPciInfo_t) {
+        let peer = gpu(device.gpu()?, |gpu| gpu.nvlinks.get(link as usize).copied().ok_or(Code::NOT_SUPPORTED))?;
+        gpu(peer, |gpu| info.put(pci(gpu)))
     }
 
-    fn nvmlDeviceGetGpuFabricInfo(device: sys::nvmlDevice_t, _info: *mut sys::nvmlGpuFabricInfo_t) {
-        gpu(device.gpu()?, |_| Err(Code::NOT_SUPPORTED))
+    fn nvmlDeviceGetGpuFabricInfo(device: sys::nvmlDevice_t, info: *mut sys::nvmlGpuFabricInfo_t) {
+        info.put(fabric(gpu(device.gpu()?, |gpu| gpu.fabric.clone().ok_or(Code::NOT_SUPPORTED))?))
+    }
+
+    fn nvmlDeviceGetTotalEccErrors(device: sys::nvmlDevice_t, kind: u32, _since: u32, count: *mut u64) {
+        let is_uncorrected = kind == sys::nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED;
+        gpu(device.gpu()?, |gpu| count.put(if is_uncorrected { gpu.ecc_errors } else { 0 }))
+    }
+
+    fn nvmlDeviceGetRemappedRows(device: sys::nvmlDevice_t, corrected: *mut u32, uncorrected: *mut u32, pending: *mut u32, failed: *mut u32) {
+        [corrected, uncorrected, pending].into_iter().try_for_each(|count| count.put(0))?;
+        gpu(device.gpu()?, |gpu| failed.put(gpu.row_remap_failed.into()))
     }
 
     fn nvmlDeviceIsMigDeviceHandle(device: sys::nvmlDevice_t, answer: *mut u32) {

@@ -4,9 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gpuwright_machine::Code;
+use gpuwright_machine::{Code, MACHINE_LINK};
 use gpuwright_model::GpuIndex;
-use gpuwright_sim::{Effect, MACHINE_LINK, Machine, Operation, SimGpu, Simulator};
+use gpuwright_sim::{Effect, Machine, Operation, SimGpu, Simulator, capability_minor};
 
 use crate::abi::{Result, own_path};
 
@@ -40,11 +40,13 @@ fn open() -> Result<Simulator> {
     )
 }
 
-pub fn init() -> Result {
+pub fn init(opens_gpus: bool) -> Result {
     let mut session = session();
     let (simulator, count) = session.clone().map_or_else(|| open().map(|simulator| (simulator, 0)), Ok)?;
     within(&simulator, |machine| {
-        machine.attached.extend((count == 0).then(std::process::id));
+        machine
+            .attached
+            .extend(machine.indices().filter(|_| opens_gpus).map(|index| (std::process::id(), index)));
         Ok(())
     })?;
     *session = Some((simulator, count + 1));
@@ -55,7 +57,7 @@ pub fn shutdown() -> Result {
     let mut session = session();
     match session.take().ok_or(Code::UNINITIALIZED)? {
         (simulator, 1) => {
-            drop(simulator.with(|machine| machine.attached.retain(|pid| *pid != std::process::id())))
+            _ = view(&simulator, |machine| machine.attached.retain(|(pid, _)| *pid != std::process::id()))
         }
         (simulator, count) => *session = Some((simulator, count - 1)),
     }
@@ -70,11 +72,7 @@ pub fn enter(name: &str, body: impl FnOnce() -> Result) -> u32 {
             || if name.starts_with("nvmlInit") { open() } else { Err(Code::UNINITIALIZED) },
             Ok,
         )?;
-        simulator
-            .with(|machine| machine.begin_function(name))
-            .ok()
-            .flatten()
-            .map_or(Ok(()), Effect::suffer)?;
+        view(&simulator, |machine| machine.begin_function(name)).flatten().map_or(Ok(()), Effect::suffer)?;
         body()
     };
     catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(Code::UNKNOWN)).err().map_or(0, |code| code.0)
@@ -84,7 +82,32 @@ fn within<T>(simulator: &Simulator, act: impl FnOnce(&mut Machine) -> Result<T>)
     let loaded = |machine: &mut Machine| {
         if machine.driver_loaded { act(machine) } else { Err(Code::DRIVER_NOT_LOADED) }
     };
-    simulator.with(loaded).unwrap_or(Err(Code::UNKNOWN))
+    view(simulator, loaded).unwrap_or(Err(Code::UNKNOWN))
+}
+
+/// The root of the container that the library is in, where the machine's folder is a mount rather than a link.
+fn container(simulator: &Simulator) -> Option<&std::path::Path> {
+    simulator.folder().filter(|folder| folder.ends_with(MACHINE_LINK) && !folder.is_symlink())?.parent()
+}
+
+/// A container sees, as with the real driver, only the devices whose nodes it was given, and changes nothing.
+fn view<T>(simulator: &Simulator, act: impl FnOnce(&mut Machine) -> T) -> Option<T> {
+    let Some(root) = container(simulator) else { return simulator.with(act).ok() };
+    let (mut machine, has) =
+        (simulator.snapshot().ok()?, |node: String| root.join("dev").join(node).exists());
+    machine.gpus.retain(|gpu| has(format!("nvidia{}", gpu.minor)));
+    for gpu in &mut machine.gpus {
+        for gi in &mut gpu.instances {
+            gi.compute.retain(|ci| {
+                has(format!("nvidia-caps/nvidia-cap{}", capability_minor(gpu.minor.0, gi.id.0, ci.id.0)))
+            });
+        }
+        gpu.instances.retain(|instance| !instance.compute.is_empty());
+        gpu.nvlinks.clear();
+    }
+    machine.faults.clear();
+    machine.xids.clear();
+    Some(act(&mut machine))
 }
 
 pub fn machine<T>(act: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
@@ -98,6 +121,11 @@ pub fn gpu<T>(index: GpuIndex, read: impl FnOnce(&SimGpu) -> Result<T>) -> Resul
 
 /// Counts a call, and suffers any fault that is set on its kind.
 pub fn begin(operation: Operation, index: GpuIndex) -> Result {
+    if operation != Operation::Read
+        && session().as_ref().is_some_and(|(simulator, _)| container(simulator).is_some())
+    {
+        return Err(Code::NO_PERMISSION);
+    }
     machine(|machine| Ok(machine.begin(operation, index)))?.map_or(Ok(()), Effect::suffer)
 }
 

@@ -14,7 +14,11 @@ use crate::session::{self, machine};
 
 fn gpu_handle(index: GpuIndex) -> Result<sys::nvmlDevice_t> {
     session::begin(Operation::Read, index)?;
-    session::gpu(index, |_| Ok(Place::of(index).handle(Kind::Gpu)))
+    machine(|machine| {
+        machine.gpu(index)?;
+        machine.attached.insert((std::process::id(), index));
+        Ok(Place::of(index).handle(Kind::Gpu))
+    })
 }
 
 fn mig_handle(machine: &mut Machine, uuid: &str) -> Result<sys::nvmlDevice_t> {
@@ -25,9 +29,9 @@ fn mig_handle(machine: &mut Machine, uuid: &str) -> Result<sys::nvmlDevice_t> {
 }
 
 exports! {
-    fn nvmlInit | nvmlInit_v2 () { session::init() }
+    fn nvmlInit | nvmlInit_v2 () { session::init(true) }
 
-    fn nvmlInitWithFlags(_flags: u32) { session::init() }
+    fn nvmlInitWithFlags(flags: u32) { session::init(flags & sys::NVML_INIT_FLAG_NO_ATTACH == 0) }
 
     fn nvmlShutdown() { session::shutdown() }
 

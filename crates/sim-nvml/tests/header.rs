@@ -25,6 +25,7 @@ fn with_tools_every_struct_and_code_is_as_the_header_has_it() {
         nvmlMemory_t: total free used;
         nvmlMemory_v2_t: version total reserved free used;
         nvmlProcessInfo_t: pid usedGpuMemory gpuInstanceId computeInstanceId;
+        nvmlGpuFabricInfo_t: clusterUuid status cliqueId state;
         nvmlEventData_t: device eventType eventData gpuInstanceId computeInstanceId;
         nvmlDeviceAttributes_t: multiprocessorCount sharedCopyEngineCount sharedDecoderCount sharedEncoderCount
             sharedJpegCount sharedOfaCount gpuInstanceSliceCount computeInstanceSliceCount memorySizeMB;
@@ -48,6 +49,9 @@ fn with_tools_every_struct_and_code_is_as_the_header_has_it() {
     let constants = [
         ("nvmlGpuInstanceProfileInfo_v2", 152 | (2 << 24)),
         ("NVML_DEVICE_MIG_ENABLE", 1),
+        ("NVML_GPU_FABRIC_STATE_NOT_STARTED", 1),
+        ("NVML_GPU_FABRIC_STATE_COMPLETED", 3),
+        ("NVML_TOPOLOGY_SYSTEM", 50),
         ("NVML_DEVICE_UUID_V2_BUFFER_SIZE", 96),
         ("NVML_DEVICE_NAME_V2_BUFFER_SIZE", 96),
         ("NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV1", 7),

@@ -1,10 +1,11 @@
 //! The simulator behind the trait that the real driver is behind.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuwright_machine::{Call, Code, DriverError, Gpus, HostError, Lock, LockFile, Power, Reply, within};
-use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Inventory, UnreadableGpu};
+use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Inventory, UnreadableGpu, Xid};
 
 use crate::{Effect, Machine, Operation, Simulator};
 
@@ -12,12 +13,24 @@ pub struct SimGpus {
     simulator: Simulator,
     deadline: Duration,
     lock: Option<LockFile>,
+    notes: Mutex<Notes>,
+}
+
+#[derive(Default)]
+struct Notes {
+    /// How many of the machine's Xids are behind us, once we listen.
+    xids_seen: Option<usize>,
+    untouched: Vec<GpuIndex>,
 }
 
 impl SimGpus {
+    fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn new(simulator: Simulator, deadline: Duration) -> Self {
         let lock = simulator.folder().map(|folder| LockFile::new(folder.join("mig.lock")));
-        Self { simulator, deadline, lock }
+        Self { simulator, deadline, lock, notes: Mutex::default() }
     }
 
     fn with<T>(
@@ -61,9 +74,18 @@ const READING: &str = "reading the GPU";
 #[async_trait]
 impl Gpus for SimGpus {
     async fn inventory(&self) -> Result<Inventory, DriverError> {
-        let (driver_version, indices) =
-            self.with("listing the GPUs", |machine| Ok((machine.driver_version.clone(), machine.indices())))?;
-        let mut inventory = Inventory { driver_version, ..Inventory::default() };
+        let (mut inventory, indices) = self.with("listing the GPUs", |machine| {
+            let mut notes = self.notes();
+            notes.xids_seen.get_or_insert(machine.xids.len());
+            let indices: Vec<_> =
+                machine.indices().filter(|index| !notes.untouched.contains(index)).collect();
+            let pairs =
+                indices.iter().flat_map(|a| indices.iter().filter(move |b| a < *b).map(move |b| [*a, *b]));
+            let links = pairs.filter_map(|pair| machine.link(pair).ok()).collect();
+            let (driver_version, cuda_version) =
+                (machine.driver_version.clone(), Some(machine.cuda_version()));
+            Ok((Inventory { driver_version, cuda_version, links, ..Inventory::default() }, indices))
+        })?;
         for index in indices {
             match self.read(index).await {
                 Ok(gpu) => inventory.gpus.push(gpu),
@@ -101,9 +123,40 @@ impl Gpus for SimGpus {
         let names = |machine: &mut Machine| {
             let clients =
                 machine.gpu(machine.index_of(&gpu.uuid)?)?.clients.iter().map(|client| client.name.clone());
-            Ok(clients.chain(machine.attached.iter().map(|pid| format!("process {pid}"))).collect())
+            Ok(clients
+                .chain(
+                    machine
+                        .attached
+                        .iter()
+                        .filter(|(_, index)| *index == gpu.index)
+                        .map(|(pid, _)| format!("process {pid}")),
+                )
+                .collect())
         };
         self.with(READING, names).unwrap_or_default()
+    }
+
+    async fn xids(&self) -> Vec<Xid> {
+        let news = |machine: &mut Machine| {
+            let seen = self
+                .notes()
+                .xids_seen
+                .as_mut()
+                .map_or(usize::MAX, |seen| std::mem::replace(seen, machine.xids.len()));
+            let xid = |xid: &crate::Xid| {
+                Some(Xid {
+                    gpu: machine.gpus.get(xid.gpu.0 as usize)?.uuid.clone(),
+                    code: xid.code,
+                    instance: xid.instance,
+                })
+            };
+            Ok(machine.xids.iter().skip(seen).filter_map(xid).collect())
+        };
+        self.with(READING, news).unwrap_or_default()
+    }
+
+    async fn leave_alone(&self, gpus: &[GpuIndex]) {
+        self.notes().untouched = gpus.to_vec();
     }
 
     fn try_lock(&self) -> Result<Option<Lock>, DriverError> {

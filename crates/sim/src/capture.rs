@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use gpuwright_machine::Code;
-use gpuwright_model::{ComputeProfileIndex, Gpu, Inventory, MigMode, Minor, PciAddress, PciId, Slot};
+use gpuwright_model::{
+    ComputeProfileIndex, Gpu, GpuIndex, Inventory, MigMode, Minor, PciAddress, PciId, Slot,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::catalogue::MOST_GPUS;
@@ -28,6 +30,8 @@ struct CapturedGpu {
     mode: MigMode,
     pending_mode: MigMode,
     instances: Vec<Slot>,
+    /// For each direct NVLink, the position of the GPU at its other end.
+    nvlinks: Vec<GpuIndex>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +55,11 @@ impl Capture {
             mode: gpu.mode(),
             pending_mode: gpu.mig.as_ref().map_or(MigMode::Off, |mig| mig.pending),
             instances: gpu.slots(),
+            nvlinks: (0..)
+                .map(GpuIndex)
+                .zip(&inventory.gpus)
+                .flat_map(|(position, other)| vec![position; nvlinks(inventory, [gpu.index, other.index])])
+                .collect(),
         };
         Self {
             format: FORMAT,
@@ -113,6 +122,7 @@ impl CapturedGpu {
         (gpu.pci_address, gpu.pci_subsystem) = (self.pci_address.clone(), self.pci_subsystem);
         (gpu.minor, gpu.numa_node, gpu.mode, gpu.pending_mode) =
             (self.minor, self.numa_node, self.mode, self.pending_mode);
+        gpu.nvlinks = self.nvlinks.clone();
         for slot in &self.instances {
             let profile = self.model.mig_profiles.iter().find(|profile| profile.name == slot.profile);
             let instance = gpu.create_instance(profile.ok_or(Code::NOT_FOUND)?.id, Some(slot.placement))?;
@@ -125,6 +135,14 @@ impl CapturedGpu {
         }
         Ok(())
     }
+}
+
+fn nvlinks(inventory: &Inventory, [a, b]: [GpuIndex; 2]) -> usize {
+    inventory
+        .links
+        .iter()
+        .find(|link| link.gpus == [a, b] || link.gpus == [b, a])
+        .map_or(0, |link| link.nvlinks as usize)
 }
 
 fn model(gpu: &Gpu) -> Model {

@@ -6,13 +6,18 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use crate::{Machine, SimGpu};
+use gpuwright_machine::{MACHINE_LINK, MPS_CONTROL};
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-/// The link in a driver root by which the library finds its machine's folder.
-pub const MACHINE_LINK: &str = "simulated-machine";
+use crate::{Machine, SimGpu};
 
 const GPU_INSTANCES: u32 = 15;
 const COMPUTE_INSTANCES: u32 = 8;
+
+/// The minor number of a compute instance's capability node.
+pub fn capability_minor(gpu: u32, instance: u32, compute: u32) -> u32 {
+    3 + (gpu * GPU_INSTANCES + instance) * (COMPUTE_INSTANCES + 1) + 1 + compute
+}
 
 /// Fills `root` for the machine kept in `folder`. `library` is copied in, and `nvidia-smi` runs `program`.
 pub fn lay_out_driver_root(
@@ -27,7 +32,14 @@ pub fn lay_out_driver_root(
         return Err(io::Error::other("it holds other files; name a new folder"));
     }
     let (root, folder) = (Root(root), folder.canonicalize()?);
-    root.link(MACHINE_LINK, &folder)?;
+    // Relative, so that it holds wherever the two folders are mounted together.
+    let here = fs::create_dir_all(root.0).and_then(|()| root.0.canonicalize())?;
+    let (steps, rest) = here
+        .ancestors()
+        .enumerate()
+        .find_map(|(steps, above)| Some((steps, folder.strip_prefix(above).ok()?)))
+        .unwrap_or((0, &folder));
+    root.link(MACHINE_LINK, &Path::new(&"../".repeat(steps)).join(rest))?;
 
     let version: String =
         machine.driver_version.chars().filter(|c| c.is_ascii_digit() || *c == '.').collect();
@@ -37,13 +49,15 @@ pub fn lay_out_driver_root(
     root.link("usr/lib64/libnvidia-ml.so", Path::new("libnvidia-ml.so.1"))?;
 
     let quoted = |path: &Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
-    let script = format!(
-        "#!/bin/sh\nexec {} sim nvidia-smi --sim-dir {} -- \"$@\"\n",
-        quoted(program),
-        quoted(&folder)
-    );
-    root.write("usr/bin/nvidia-smi", script)?;
-    fs::set_permissions(root.0.join("usr/bin/nvidia-smi"), Permissions::from_mode(0o755))?;
+    for (name, command) in [("nvidia-smi", "nvidia-smi"), (MPS_CONTROL, "mps-control")] {
+        let script = format!(
+            "#!/bin/sh\nexec {} sim {command} --sim-dir {} -- \"$@\"\n",
+            quoted(program),
+            quoted(&folder)
+        );
+        root.write(&format!("usr/bin/{name}"), script)?;
+        fs::set_permissions(root.0.join("usr/bin").join(name), Permissions::from_mode(0o755))?;
+    }
 
     root.write("proc/modules", "nvidia_uvm 1601536 0 - Live 0x0\nnvidia 56823808 1 nvidia_uvm, Live 0x0\n")?;
     // These majors are set aside for local use, so the nodes made from them lead to no real device.
@@ -55,8 +69,13 @@ pub fn lay_out_driver_root(
         "proc/driver/nvidia/version",
         format!("NVRM version: NVIDIA UNIX Kernel Module  {version}  (simulated)\n"),
     )?;
-    for name in ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"] {
-        root.write(&format!("dev/{name}"), "")?;
+    for (name, major, minor) in [
+        ("nvidiactl", 60, 255),
+        ("nvidia-modeset", 60, 254),
+        ("nvidia-uvm", 62, 0),
+        ("nvidia-uvm-tools", 62, 1),
+    ] {
+        root.node(name, major, minor)?;
     }
     root.capabilities(machine)?;
     machine.gpus.iter().try_for_each(|gpu| root.gpu(gpu))
@@ -78,13 +97,21 @@ impl Root<'_> {
         fs::write(self.clear(name)?, content)
     }
 
+    /// Only root can make a device node. For others a plain file stands in.
+    fn node(&self, name: &str, major: u32, minor: u32) -> io::Result<()> {
+        let path = self.clear(&format!("dev/{name}"))?;
+        mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))
+            .or_else(|_| fs::write(&path, ""))?;
+        fs::set_permissions(path, Permissions::from_mode(0o666))
+    }
+
     fn link(&self, name: &str, target: &Path) -> io::Result<()> {
         symlink(target, self.clear(name)?)
     }
 
     fn gpu(&self, gpu: &SimGpu) -> io::Result<()> {
         let SimGpu { pci_address, pci_id, pci_subsystem, minor, uuid, .. } = gpu;
-        self.write(&format!("dev/nvidia{minor}"), "")?;
+        self.node(&format!("nvidia{minor}"), 60, minor.0)?;
         let product = &gpu.model.product;
         let information = format!(
             "Model: \t\t {product}\nGPU UUID: \t {uuid}\nBus Location: \t {pci_address}\nDevice Minor: \t {minor}\n"

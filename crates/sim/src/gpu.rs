@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use gpuwright_machine::Code;
 use gpuwright_model::{
-    ComputeId, ComputeInstance, ComputeProfileIndex, DeviceId, Engines, GpuUuid, Instance, InstanceId,
-    MigMode, Minor, PciAddress, PciId, Placement, Process, Profile, ProfileId, ProfileIndex,
+    ComputeId, ComputeInstance, ComputeProfileIndex, DeviceId, Engines, Fabric, GpuIndex, GpuUuid, Instance,
+    InstanceId, MigMode, Minor, PciAddress, PciId, Placement, Process, Profile, ProfileId, ProfileIndex,
 };
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -32,6 +32,15 @@ pub struct SimGpu {
     pub needs_explicit_reset: bool,
     pub graphics_display_mode: bool,
     pub lost: bool,
+    /// Uncorrectable ones since the last reset.
+    pub ecc_errors: u64,
+    /// Unlike those, this outlasts a reset.
+    pub row_remap_failed: bool,
+    pub fabric: Option<Fabric>,
+    /// One entry for each direct NVLink: the GPU at its other end.
+    pub nvlinks: Vec<GpuIndex>,
+    /// The compute mode `EXCLUSIVE_PROCESS`.
+    pub exclusive: bool,
 }
 
 /// Something that has the GPU open without running work on it, such as a monitor.
@@ -105,7 +114,7 @@ impl SimGpu {
             return Err(Code::IN_USE);
         }
         self.instances.clear();
-        self.mode = self.pending_mode;
+        (self.mode, self.ecc_errors) = (self.pending_mode, 0);
         Ok(())
     }
 
@@ -118,7 +127,7 @@ impl SimGpu {
         self.instances.clear();
         self.processes.clear();
         self.clients.clear();
-        self.lost = false;
+        (self.lost, self.ecc_errors, self.exclusive) = (false, 0, false);
     }
 
     pub fn profile(&self, id: ProfileId) -> Result<&Profile, Code> {
@@ -243,7 +252,7 @@ impl SimGpu {
         at: Option<u32>,
     ) -> Result<ComputeId, Code> {
         let profiles = self.compute_profiles(instance)?;
-        let ComputeProfile { slices, starts, .. } =
+        let ComputeProfile { slices, starts, multiprocessors, .. } =
             profiles.into_iter().find(|p| p.index == profile).ok_or(Code::NOT_SUPPORTED)?;
         if at.is_some_and(|at| !starts.contains(&at)) {
             return Err(Code::INVALID_ARGUMENT);
@@ -264,10 +273,21 @@ impl SimGpu {
             profile,
             start,
             slices,
+            multiprocessors,
+            slot: 0,
             uuid: DeviceId::new(format!("MIG-{hash}")),
         });
         compute.sort_by_key(|other| other.id);
+        self.renumber();
         Ok(id)
+    }
+
+    fn renumber(&mut self) {
+        self.instances
+            .iter_mut()
+            .flat_map(|instance| &mut instance.compute)
+            .zip(0..)
+            .for_each(|(part, slot)| part.slot = slot);
     }
 
     pub fn compute(&self, instance: InstanceId, id: ComputeId) -> Result<&ComputeInstance, Code> {
@@ -280,6 +300,7 @@ impl SimGpu {
             return Err(Code::IN_USE);
         }
         self.instance_mut(instance)?.compute.retain(|compute| compute.id != id);
+        self.renumber();
         Ok(())
     }
 

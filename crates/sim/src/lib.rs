@@ -16,7 +16,7 @@ mod simulator;
 pub use backend::SimGpus;
 pub use capture::{Capture, CaptureError};
 pub use catalogue::{Model, SpecError, catalogue, parse_spec};
-pub use driver_root::{MACHINE_LINK, lay_out_driver_root};
+pub use driver_root::{capability_minor, lay_out_driver_root};
 pub use fault::{Effect, Fault, Operation};
 pub use gpu::{Client, ComputeProfile, SimGpu};
 pub use machine::{DEFAULT_DRIVER, Machine, UnknownDevice, Xid};

@@ -1,12 +1,12 @@
 //! A whole simulated machine: its GPUs, its driver, and what happens to both.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use gpuwright_machine::{Call, Code, Reply};
+use gpuwright_machine::{Call, Code, Reply, memory_fault};
 use gpuwright_model::{
-    ComputeId, DeviceId, Gpu, GpuIndex, GpuUuid, InstanceId, Mig, MigMode, Minor, PciAddress, PciId, Process,
-    Profile, join,
+    ComputeId, DeviceId, Gpu, GpuIndex, GpuUuid, InstanceId, Link, Mig, MigMode, Minor, PciAddress, PciId,
+    Process, Profile, join,
 };
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -28,8 +28,8 @@ pub struct Machine {
     pub faults: Vec<Fault>,
     /// How often each changing call was made, whether or not it succeeded.
     pub calls: BTreeMap<Operation, u64>,
-    /// The real processes that have the simulated library open.
-    pub attached: Vec<u32>,
+    /// The real processes that have a GPU open through the simulated library.
+    pub attached: BTreeSet<(u32, GpuIndex)>,
     /// Every Xid error so far. Each listener keeps its own place in this list.
     pub xids: Vec<Xid>,
 }
@@ -78,6 +78,11 @@ impl Machine {
             needs_explicit_reset: false,
             graphics_display_mode: false,
             lost: false,
+            ecc_errors: 0,
+            row_remap_failed: false,
+            fabric: None,
+            nvlinks: Vec::new(),
+            exclusive: false,
         };
         Self {
             driver_version: DEFAULT_DRIVER.to_owned(),
@@ -86,7 +91,7 @@ impl Machine {
             gpus: (0..).zip(models).map(gpu).collect(),
             faults: Vec::new(),
             calls: BTreeMap::new(),
-            attached: Vec::new(),
+            attached: BTreeSet::new(),
             xids: Vec::new(),
         }
     }
@@ -176,6 +181,26 @@ impl Machine {
             vbios: gpu.model.vbios.clone(),
             mig,
             processes: gpu.processes.clone(),
+            pci_class: Some(if gpu.graphics_display_mode { 0x03_0000 } else { 0x03_0200 }),
+            vgpu_host: None,
+            fabric: gpu.fabric.clone(),
+            memory_fault: memory_fault(false, gpu.row_remap_failed, gpu.ecc_errors),
+        })
+    }
+
+    /// Neighbours share a PCIe switch, in pairs.
+    pub fn link(&self, gpus: [GpuIndex; 2]) -> Result<Link, Code> {
+        let (first, second) = (self.gpu(gpus[0])?, self.gpu(gpus[1])?);
+        let closeness = match () {
+            () if gpus[0] == gpus[1] => 6,
+            () if first.numa_node != second.numa_node => 1,
+            () if gpus[0].0 / 2 == gpus[1].0 / 2 => 5,
+            () => 2,
+        };
+        Ok(Link {
+            gpus,
+            closeness,
+            nvlinks: first.nvlinks.iter().map(|peer| u32::from(*peer == gpus[1])).sum(),
         })
     }
 
@@ -201,12 +226,12 @@ impl Machine {
     /// The caller's own handles do not block a mode change, though they do block a reset.
     pub fn set_mode(&mut self, index: GpuIndex, mode: MigMode) -> Result<Option<Code>, Code> {
         self.mig_gpu(index)?;
-        let others = self.attached.iter().any(|pid| *pid != std::process::id());
+        let others = self.attached.iter().any(|(pid, gpu)| *pid != std::process::id() && *gpu == index);
         self.gpu_mut(index)?.set_mode(mode, others)
     }
 
     pub fn reset(&mut self, index: GpuIndex) -> Result<(), Code> {
-        let attached = !self.attached.is_empty();
+        let attached = self.attached.iter().any(|(_, gpu)| *gpu == index);
         self.gpu_mut(index)?.reset(attached)
     }
 

@@ -59,7 +59,7 @@ impl Simulator {
             return Err(SimError::Empty(folder.to_owned()));
         }
         let simulator = Self(Arc::new(Place::Folder(folder.to_owned(), Mutex::default())));
-        simulator.with(|_| ())?;
+        simulator.snapshot()?;
         Ok(simulator)
     }
 
@@ -68,6 +68,14 @@ impl Simulator {
             Place::Memory(_) => None,
             Place::Folder(folder, _) => Some(folder),
         }
+    }
+
+    /// The machine as it is. This writes nothing, so it works on a read-only mount and in any PID namespace.
+    pub fn snapshot(&self) -> Result<Machine, SimError> {
+        let Some(path) = self.folder().map(|folder| folder.join(FILE)) else {
+            return self.with(|machine| machine.clone());
+        };
+        parse(&path, &fs::read(&path).map_err(io_error(&path))?)
     }
 
     /// Reads or changes the machine in one step, which other processes see whole or not at all.
@@ -88,7 +96,7 @@ impl Simulator {
         };
         let mut machine = before.clone();
         // A process that was killed could not say that it had closed the library.
-        machine.attached.retain(|pid| is_running(*pid));
+        machine.attached.retain(|(pid, _)| is_running(*pid));
         let result = act(&mut machine);
         if machine == before {
             *cache = Some((bytes, before));

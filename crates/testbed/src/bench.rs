@@ -41,15 +41,9 @@ fn start_agent(cluster: &Cluster) -> Result<Running> {
     cluster.start_agent(&["--mig-config-file", &path.to_string_lossy()])
 }
 
-pub struct Idle {
-    /// From the label to the new resource being allocatable, in ascending order.
-    pub times: Vec<Duration>,
-    /// The agent's resident memory in KiB afterwards, and the anonymous part of that.
-    pub memory: Option<(u64, u64)>,
-}
-
-pub async fn idle(cluster: &Cluster, changes: usize) -> Result<Idle> {
-    let (agent, mut times) = (start_agent(cluster)?, Vec::new());
+/// The times from the label to the new resource being allocatable, in ascending order.
+pub async fn idle(cluster: &Cluster, changes: usize) -> Result<Vec<Duration>> {
+    let (_agent, mut times) = (start_agent(cluster)?, Vec::new());
     cluster.reach("halves").await?;
     for (config, resource) in WISHES.into_iter().cycle().take(changes) {
         // Spreads the changes over the kubelet's status period.
@@ -61,7 +55,7 @@ pub async fn idle(cluster: &Cluster, changes: usize) -> Result<Idle> {
         cluster.reports(Reason::Configured).await?;
     }
     times.sort_unstable();
-    Ok(Idle { times, memory: agent.memory() })
+    Ok(times)
 }
 
 #[derive(Debug, Default)]

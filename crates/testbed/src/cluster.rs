@@ -9,7 +9,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::{StreamExt, TryStreamExt};
 use gpuwright_agent::{Condition, NodeView};
-use gpuwright_api::{CONFIGURED_CONDITION, FENCE_TAINT};
+use gpuwright_api::{CONFIGURED_CONDITION, HEALTHY_CONDITION};
 use gpuwright_model::{DeviceId, ResourceName};
 use gpuwright_sim::{Machine, Simulator, parse_spec};
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -178,6 +178,36 @@ impl Cluster {
         self.start("gpuwright", &[&["agent"], flags].concat(), &[])
     }
 
+    /// Makes `/driver` on the node a simulated driver root.
+    pub async fn lay_out_driver(&self, library: &Path) -> Result<()> {
+        let draft = self.path(NODE).join("draft");
+        self.start(
+            "gpuwright",
+            &["sim", "driver-root", &draft.to_string_lossy(), "--library", &library.to_string_lossy()],
+            &[],
+        )?
+        .logs("Use it with")
+        .await?;
+        Ok(fs::rename(draft, self.path(NODE).join("driver"))?)
+    }
+
+    /// Starts an agent that goes through the NVML library in that root.
+    pub fn start_on_nvml(&self, flags: &[&str]) -> Result<Running> {
+        let [root, driver, cdi, own] =
+            ["", "driver", "etc/cdi", "own"].map(|name| self.path(NODE).join(name).display().to_string());
+        let arguments =
+            ["agent", "--driver-root", &driver, "--cdi-dir", &cdi, "--state-dir", &own, "--lock-dir", &own];
+        self.start(
+            "gpuwright",
+            &[&arguments, flags].concat(),
+            &[("GPUWRIGHT_SIM_DIR", ""), ("HOST_ROOT_MOUNT", &root)],
+        )
+    }
+
+    pub async fn on_node(&self, script: &str) -> Result<String> {
+        self.run(&["node", "1", "sh", "-c", script], "").await
+    }
+
     pub fn kubelet_pid(&self) -> String {
         fs::read_to_string(self.path(NODE).join("run/kubelet.pid")).unwrap_or_default()
     }
@@ -231,24 +261,29 @@ fn view(node: &Node) -> NodeView {
             .into_iter()
             .flatten()
             .filter(|(name, _)| name.starts_with("nvidia.com/"));
-        ours.filter_map(|(name, count)| Some((ResourceName::new(name), count.as_str()?.parse().ok()?)))
-            .collect()
+        ours.filter_map(|(name, count)| {
+            Some((ResourceName::new(name), count.as_str()?.replace('k', "000").parse().ok()?))
+        })
+        .collect()
     };
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let condition = items(&json["status"]["conditions"])
-        .into_iter()
-        .find(|condition| condition["type"] == CONFIGURED_CONDITION);
+    let condition = |kind: &str| {
+        let found =
+            items(&json["status"]["conditions"]).into_iter().find(|condition| condition["type"] == kind)?;
+        Some(Condition {
+            ok: found["status"] == "True",
+            reason: text(&found["reason"]),
+            message: text(&found["message"]),
+        })
+    };
     NodeView {
         labels: node.labels().clone(),
-        evict: None,
-        fenced: items(&json["spec"]["taints"]).iter().any(|taint| taint["key"] == FENCE_TAINT),
+        taints: items(&json["spec"]["taints"]).iter().map(|taint| text(&taint["key"])).collect(),
         capacity: counts("capacity"),
         allocatable: counts("allocatable"),
-        condition: condition.map(|it| Condition {
-            ok: it["status"] == "True",
-            reason: text(&it["reason"]),
-            message: text(&it["message"]),
-        }),
+        condition: condition(CONFIGURED_CONDITION),
+        health: condition(HEALTHY_CONDITION),
+        ..NodeView::default()
     }
 }
 

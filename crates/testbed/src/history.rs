@@ -47,6 +47,7 @@ enum Happening {
     Outage,
     Reboot,
     Drift,
+    Share,
 }
 
 /// Plays one history on a paused clock. Returns the Events that the agent published, or an error that names the seed.
@@ -90,6 +91,7 @@ impl History {
             Outage,
             Reboot,
             Drift,
+            Share,
         ];
         kinds.extend(optional.into_iter().filter(|_| random.u8(..5) < 2));
 
@@ -138,6 +140,7 @@ impl History {
         tracing::info!("world: calm");
         self.world.kill_agent_after(None);
         self.world.machine(|machine| machine.faults.clear());
+        self.world.set_plugin_configs(&[("default", "")]);
         self.edit();
         let world = &self.world;
         world.select(pick(&mut self.random, &CONFIGS)).await?;
@@ -213,6 +216,12 @@ impl History {
                 }
                 sleep(Duration::from_millis(random.u64(..20_000))).await;
                 world.set_api(true);
+            }
+            Happening::Share => {
+                let entry = |name| format!("{{name: {name}, replicas: {}}}", random.u8(1..4));
+                let resources = ["gpu", "mig-1g.10gb"].map(entry).join(", ");
+                let text = format!("sharing: {{timeSlicing: {{resources: [{resources}]}}}}");
+                world.set_plugin_configs(&[("default", pick(random, &[text.as_str(), &text, "sharing: ["]))]);
             }
             Happening::Reboot => world.reboot(),
             Happening::Drift => world.drift(|machine| drift(machine, random)),

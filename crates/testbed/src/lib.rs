@@ -5,13 +5,16 @@
 
 pub mod bench;
 mod cluster;
+pub mod footprint;
 pub mod history;
 mod program;
+mod recorder;
 mod stage;
 pub mod story;
 mod world;
 
 pub use cluster::{Cluster, NODE};
 pub use program::Running;
+pub use recorder::{Recorder, Registered};
 pub use stage::{Outlook, Stage, layouts};
 pub use world::{PodSpec, PodStage, Sabotage, Setup, World};

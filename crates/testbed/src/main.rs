@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use gpuwright_testbed::{Cluster, Setup, World, bench, history, story};
+use gpuwright_testbed::{Cluster, Setup, World, bench, footprint, history, story};
 
 #[derive(Parser)]
 enum Task {
@@ -51,16 +51,16 @@ fn main() -> Result<()> {
                 .block_on(async { story::tell(&World::started(Setup::new(story::GPUS))?, print_step).await })
         }
         Task::Bench { program, changes, seed } => {
-            let bench::Idle { times, memory } =
-                Cluster::with(&program, bench::GPUS, async |cluster| bench::idle(cluster, 21).await)?;
+            let library = program.with_file_name("libnvidia_ml_sim.so");
+            Cluster::with(&program, footprint::GPUS, async |cluster| {
+                footprint::measure(cluster, &library).await
+            })?;
+            let times = Cluster::with(&program, bench::GPUS, async |cluster| bench::idle(cluster, 21).await)?;
             println!(
                 "Idle node, label to allocatable: median {:.0?}, worst {:.0?}",
                 times[times.len() / 2],
                 times[times.len() - 1]
             );
-            memory.inspect(|(resident, anonymous)| {
-                println!("The agent's memory: {resident} KiB resident, {anonymous} KiB of it anonymous")
-            });
             let churn = Cluster::with(&program, bench::GPUS, async |cluster| {
                 bench::churn(cluster, changes, seed).await
             })?;

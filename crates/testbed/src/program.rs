@@ -66,12 +66,20 @@ impl Running {
         Ok(timeout(PATIENCE, self.child.wait()).await??)
     }
 
-    /// Resident memory in KiB, and the anonymous part of that.
-    pub fn memory(&self) -> Option<(u64, u64)> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()?)).ok()?;
-        let field = |name| {
-            status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+    /// The resident memory of the process and its children in KiB, with pages that they share counted once.
+    pub fn memory(&self) -> Option<u64> {
+        let pid = self.child.id()?.to_string();
+        let children = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).ok()?;
+        let rollup = |pid: &str, fields: &[&str]| {
+            let text = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
+            let field = |name: &&str| {
+                text.lines()
+                    .find_map(|line| line.strip_prefix(*name)?.split_whitespace().next()?.parse::<u64>().ok())
+            };
+            fields.iter().map(field).sum::<Option<u64>>()
         };
-        field("VmRSS:").zip(field("RssAnon:"))
+        let own =
+            children.split_whitespace().map(|child| rollup(child, &["Private_Clean:", "Private_Dirty:"]));
+        own.chain([rollup(&pid, &["Rss:"])]).sum()
     }
 }

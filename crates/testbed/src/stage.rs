@@ -43,7 +43,7 @@ pub trait Stage {
             node.condition.as_ref().is_some_and(|condition| condition.reason == reason.as_str())
         };
         self.node_until(reason.as_str(), |node| {
-            is_about(node) && has_state(node) && has_reason(node) && !node.fenced
+            is_about(node) && has_state(node) && has_reason(node) && !node.is_fenced()
         })
         .await
     }

@@ -1,4 +1,4 @@
-//! MIG configs in ConfigMaps: the one that we follow, and the one that NVIDIA's MIG manager publishes.
+//! Configs in ConfigMaps: those that we follow, and the one that NVIDIA's MIG manager publishes.
 
 use gpuwright_formats::{Diagnostic, Source};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
@@ -8,14 +8,37 @@ use kube::{Api, Resource};
 use tokio::sync::watch;
 
 use super::{Kubernetes, ours, request, watches};
-use crate::{ClusterError, Configs, config_file};
+use crate::{ClusterError, Configs, PluginChoices, config_file};
+
+type Data = std::collections::BTreeMap<String, String>;
 
 const KEY: &str = "config.yaml";
 
 impl Kubernetes {
-    /// Follows the key `config.yaml`, or else the only key with MIG configs. The watch ends with its last receiver.
-    pub fn watch_configmap(&self, namespace: &str, name: &str) -> watch::Receiver<Configs> {
-        let (sender, receiver) = watch::channel::<Configs>(None);
+    /// Follows the key `config.yaml`, or else the only key with MIG configs.
+    pub fn watch_mig_configmap(&self, namespace: &str, name: &str) -> watch::Receiver<Configs> {
+        self.watch_configmap(namespace, name, |title, data| {
+            config_file::parse(data.and_then(|data| source(title, data)))
+        })
+    }
+
+    pub fn watch_plugin_configmap(&self, namespace: &str, name: &str) -> watch::Receiver<PluginChoices> {
+        self.watch_configmap(namespace, name, |title, data| {
+            let key = |(key, text): (String, String)| {
+                (key.clone(), Source::decode(format!("{title}[{key}]"), text.as_bytes()))
+            };
+            config_file::parse_keys(data.map(|data| data.into_iter().map(key).collect()))
+        })
+    }
+
+    /// The watch ends with its last receiver.
+    fn watch_configmap<T: Send + Sync + 'static>(
+        &self,
+        namespace: &str,
+        name: &str,
+        parse: fn(&str, Result<Data, Diagnostic>) -> T,
+    ) -> watch::Receiver<Option<T>> {
+        let (sender, receiver) = watch::channel(None);
         let (api, fields) =
             (Api::<ConfigMap>::namespaced(self.client.clone(), namespace), format!("metadata.name={name}"));
         let title = format!("ConfigMap {namespace}/{name}");
@@ -25,9 +48,9 @@ impl Kubernetes {
                 let source = match event {
                     Ok(Event::Init) => return listed = None,
                     Ok(Event::InitApply(map)) => return listed = Some(map),
-                    Ok(Event::InitDone) => source(&title, listed.take()),
-                    Ok(Event::Apply(map)) => source(&title, Some(map)),
-                    Ok(Event::Delete(_)) => source(&title, None),
+                    Ok(Event::InitDone) => data(&title, listed.take()),
+                    Ok(Event::Apply(map)) => data(&title, Some(map)),
+                    Ok(Event::Delete(_)) => data(&title, None),
                     // An outage changes nothing, but a refusal has to show on the Node.
                     Err(watcher::Error::InitialListFailed(kube::Error::Api(status)))
                         if status.code == 403 =>
@@ -37,7 +60,7 @@ impl Kubernetes {
                     Err(_) => return,
                 };
                 if last.replace(source.clone()).as_ref() != Some(&source) {
-                    sender.send_replace(Some(config_file::parse(source)));
+                    sender.send_replace(Some(parse(&title, source)));
                 }
             });
             tokio::select! {
@@ -81,9 +104,11 @@ impl Kubernetes {
     }
 }
 
-fn source(title: &str, map: Option<ConfigMap>) -> Result<std::sync::Arc<Source>, Diagnostic> {
-    let data =
-        map.ok_or_else(|| Diagnostic::error(format!("{title} does not exist")))?.data.unwrap_or_default();
+fn data(title: &str, map: Option<ConfigMap>) -> Result<Data, Diagnostic> {
+    Ok(map.ok_or_else(|| Diagnostic::error(format!("{title} does not exist")))?.data.unwrap_or_default())
+}
+
+fn source(title: &str, data: Data) -> Result<std::sync::Arc<Source>, Diagnostic> {
     let candidates: Vec<_> = data.iter().filter(|(_, text)| text.contains("mig-configs")).collect();
     let (key, text) = match (data.get_key_value(KEY), candidates.as_slice()) {
         (Some(entry), _) | (None, &[entry]) => entry,

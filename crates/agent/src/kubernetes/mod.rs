@@ -1,6 +1,7 @@
 //! The real API server behind [`Cluster`].
 
 mod configmaps;
+mod features;
 mod leases;
 mod store;
 mod views;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use gpuwright_api::{CONFIGURED_CONDITION, FENCE_TAINT};
+use gpuwright_api::{CONFIGURED_CONDITION, HEALTHY_CONDITION};
 use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod};
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
@@ -23,12 +24,13 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+pub use features::NodeFeatures;
 pub use leases::RebootTurns;
 pub use store::NodeStore;
 use watches::NodeCache;
 
 use crate::report::shorten;
-use crate::{Cluster, ClusterError, Condition, Counts, Labels, NodeView, PodView, StatusChange};
+use crate::{Cluster, ClusterError, Condition, Counts, LabelChanges, NodeView, PodView, StatusChange};
 
 /// kube puts no deadline on ordinary requests.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -55,20 +57,7 @@ impl Kubernetes {
         node_name: &str,
         turns: RebootTurns,
     ) -> Result<Self, ConnectError> {
-        let failed = |error: &dyn std::error::Error| ConnectError(with_causes(error));
-        let mut config = match kubeconfig {
-            Some(path) => {
-                let file = Kubeconfig::read_from(path).map_err(|error| failed(&error))?;
-                Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-                    .await
-                    .map_err(|error| failed(&error))?
-            }
-            None => Config::infer().await.map_err(|error| failed(&error))?,
-        };
-        // The loop retries by itself, and must hear at once that a disruption budget refused an eviction.
-        config.default_retry = false;
-        let client = Client::try_from(config).map_err(|error| failed(&error))?;
-
+        let client = client(kubeconfig).await?;
         let (nodes, node, (pods_sender, pods)) =
             (Api::all(client.clone()), Arc::<NodeCache>::default(), watch::channel(Vec::new()));
         let mut tasks = JoinSet::new();
@@ -89,6 +78,22 @@ impl Kubernetes {
     fn pods_in(&self, pod: &PodView) -> Api<Pod> {
         Api::namespaced(self.client.clone(), &pod.name.namespace)
     }
+}
+
+async fn client(kubeconfig: Option<&Path>) -> Result<Client, ConnectError> {
+    let failed = |error: &dyn std::error::Error| ConnectError(with_causes(error));
+    let mut config = match kubeconfig {
+        Some(path) => {
+            let file = Kubeconfig::read_from(path).map_err(|error| failed(&error))?;
+            Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                .await
+                .map_err(|error| failed(&error))?
+        }
+        None => Config::infer().await.map_err(|error| failed(&error))?,
+    };
+    // The loop retries by itself, and must hear at once that a disruption budget refused an eviction.
+    config.default_retry = false;
+    Client::try_from(config).map_err(|error| failed(&error))
 }
 
 fn ours() -> PatchParams {
@@ -141,7 +146,7 @@ impl Cluster for Kubernetes {
 
     async fn set_labels(
         &self,
-        labels: &Labels,
+        labels: &LabelChanges,
         provided: &[(&str, Option<&str>)],
     ) -> Result<(), ClusterError> {
         const DOING: &str = "labelling the Node";
@@ -154,7 +159,11 @@ impl Cluster for Kubernetes {
         let tests = provided.iter().map(|(key, value)| operation("test", key, *value));
         self.json_patch(
             DOING,
-            tests.chain(labels.iter().map(|(key, value)| operation("add", key, Some(value)))).collect(),
+            tests
+                .chain(labels.iter().map(|(key, value)| {
+                    operation(if value.is_some() { "add" } else { "remove" }, key, value.as_deref())
+                }))
+                .collect(),
         )
         .await
     }
@@ -165,26 +174,21 @@ impl Cluster for Kubernetes {
         };
         let mut status =
             json!({"capacity": quantities(&change.capacity), "allocatable": quantities(&change.allocatable)});
-        if let Some(Condition { ok, reason, message }) = &change.condition {
-            let now = Time(Timestamp::now());
-            let mut condition = json!({
-                "type": CONFIGURED_CONDITION,
-                "status": if *ok { "True" } else { "False" },
-                "reason": reason,
-                "message": message,
-                "lastHeartbeatTime": now,
-            });
-            if self
-                .node()
-                .borrow()
-                .as_ref()
-                .and_then(|node| node.condition.as_ref())
-                .is_none_or(|before| before.ok != *ok)
-            {
+        let (now, before) = (Time(Timestamp::now()), self.node().borrow().clone().unwrap_or_default());
+        let both = [
+            (CONFIGURED_CONDITION, &change.condition, before.condition),
+            (HEALTHY_CONDITION, &change.health, before.health),
+        ];
+        let conditions = both.into_iter().filter_map(|(kind, condition, before)| {
+            let Condition { ok, reason, message } = condition.as_ref()?;
+            let status = if *ok { "True" } else { "False" };
+            let mut condition = json!({"type": kind, "status": status, "reason": reason, "message": message, "lastHeartbeatTime": now});
+            if before.is_none_or(|before| before.ok != *ok) {
                 condition["lastTransitionTime"] = json!(now);
             }
-            status["conditions"] = json!([condition]);
-        }
+            Some(condition)
+        });
+        status["conditions"] = conditions.collect();
         let patch = Patch::Strategic(json!({"status": status}));
         self.node.update(
             request("patching the Node's status", self.nodes.patch_status(&self.name, &ours(), &patch))
@@ -195,19 +199,15 @@ impl Cluster for Kubernetes {
     }
 
     /// Taints are one list that no merge can share, so it is replaced whole, provided that nobody else just did.
-    async fn set_fence(&self, up: bool) -> Result<(), ClusterError> {
+    async fn set_taint(&self, key: &str, on: bool) -> Result<(), ClusterError> {
         const ATTEMPTS: usize = 5;
-        let doing = format!("{} the taint {FENCE_TAINT}", if up { "adding" } else { "removing" });
+        let doing = format!("{} the taint {key}", if on { "adding" } else { "removing" });
         let mut outcome = Ok(());
         for _ in 0..ATTEMPTS {
             let before = self.node.taints();
-            let mut after: Vec<_> = before
-                .iter()
-                .flatten()
-                .filter(|taint| taint.key != FENCE_TAINT)
-                .map(|taint| json!(taint))
-                .collect();
-            after.extend(up.then(|| json!({"key": FENCE_TAINT, "effect": "NoSchedule"})));
+            let mut after: Vec<_> =
+                before.iter().flatten().filter(|taint| taint.key != key).map(|taint| json!(taint)).collect();
+            after.extend(on.then(|| json!({"key": key, "effect": "NoSchedule"})));
             let test = json!({"op": "test", "path": "/spec/taints", "value": before});
             outcome = self
                 .json_patch(&doing, vec![test, json!({"op": "add", "path": "/spec/taints", "value": after})])

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuwright_api::{CONFIGURED_CONDITION, EVICT_ANNOTATION, FENCE_TAINT};
+use gpuwright_api::{CONFIGURED_CONDITION, CORDON_ANNOTATION, EVICT_ANNOTATION, HEALTHY_CONDITION};
 use gpuwright_model::{PodName, ResourceName};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -26,24 +26,30 @@ fn counts(quantities: Option<&BTreeMap<String, Quantity>>) -> Counts {
 
 pub(super) fn node(node: &Node) -> NodeView {
     let status = node.status.as_ref();
-    let mut conditions = status.and_then(|status| status.conditions.as_ref()).into_iter().flatten();
+    let condition = |kind: &str| {
+        let found = status?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)?.clone();
+        Some(Condition {
+            ok: found.status == "True",
+            reason: found.reason.unwrap_or_default(),
+            message: found.message.unwrap_or_default(),
+        })
+    };
+    let cordon =
+        node.annotations().get(CORDON_ANNOTATION).into_iter().flat_map(|list| list.split([',', ' ', '\n']));
     NodeView {
         labels: node.labels().clone(),
         evict: node.annotations().get(EVICT_ANNOTATION).map(|value| value == "true"),
-        fenced: node
+        cordon: cordon.filter(|name| !name.is_empty()).map(str::to_owned).collect(),
+        taints: node
             .spec
             .iter()
             .flat_map(|spec| spec.taints.iter().flatten())
-            .any(|taint| taint.key == FENCE_TAINT),
+            .map(|taint| taint.key.clone())
+            .collect(),
         capacity: counts(status.and_then(|status| status.capacity.as_ref())),
         allocatable: counts(status.and_then(|status| status.allocatable.as_ref())),
-        condition: conditions.find(|condition| condition.type_ == CONFIGURED_CONDITION).map(|condition| {
-            Condition {
-                ok: condition.status == "True",
-                reason: condition.reason.clone().unwrap_or_default(),
-                message: condition.message.clone().unwrap_or_default(),
-            }
-        }),
+        condition: condition(CONFIGURED_CONDITION),
+        health: condition(HEALTHY_CONDITION),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use gpuwright_api::FENCE_TAINT;
 use gpuwright_model::{DeviceId, Gpu};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -64,9 +65,10 @@ impl Agent {
     ) -> Result<(), String> {
         let Some(plugin) = &self.plugin else { return Ok(()) };
         let cluster = self.seams.cluster.as_ref();
-        cluster.set_fence(true).await.map_err(|error| error.to_string())?;
+        cluster.set_taint(FENCE_TAINT, true).await.map_err(|error| error.to_string())?;
         let raised = *self.fenced_at.insert(Instant::now());
         if let Some(report) = report {
+            self.seams.vitals.note_reason(report.reason());
             self.publisher.report(StatusChange::default(), report).await;
         }
         tokio::time::sleep_until(raised + fence::SCHEDULER_LAG).await;
@@ -134,7 +136,7 @@ impl Agent {
         if timeout(PATIENCE, noticed).await.is_ok() {
             self.publish(&Acknowledgement::default(), None).await;
         } else {
-            drop(self.seams.cluster.set_fence(false).await);
+            drop(self.seams.cluster.set_taint(FENCE_TAINT, false).await);
         }
     }
 }

@@ -9,7 +9,7 @@ mod telling;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwright_api::MigState;
+use gpuwright_api::{MigState, UNREGISTERED_TAINT};
 use gpuwright_machine::{Job, Reset};
 use gpuwright_model::{Holds, Inventory, Offer, Verdict};
 use tokio::sync::watch;
@@ -20,8 +20,11 @@ use crate::comeback::Comeback;
 use crate::decide::{Decision, Situation, Wish, decide};
 use crate::eviction::Evictions;
 use crate::hardware::Hardware;
+use crate::health::Health;
 use crate::holders::Survey;
+use crate::offering::{Circumstances, Offering};
 use crate::plugin::{Acknowledgement, Plugin};
+use crate::provision::Provision;
 use crate::publish::Publisher;
 use crate::reboot::Reboot;
 use crate::saved::Journal;
@@ -58,6 +61,7 @@ struct Assessment {
     holds: Holds,
     decision: Decision,
     offer: Offer,
+    offering: Offering,
 }
 
 struct Agent {
@@ -70,6 +74,8 @@ struct Agent {
     hardware: Hardware,
     plugin: Option<Plugin>,
     survey: Survey,
+    health: Health,
+    provision: Provision,
     publisher: Publisher,
     comeback: Comeback,
     evictions: Evictions,
@@ -89,10 +95,13 @@ impl Agent {
     fn new(seams: Seams, settings: Settings, journal: Arc<Journal>) -> Self {
         let clients = Arc::new(Clients::new(seams.clone(), settings.clone(), journal.clone()));
         let plugin = match &seams.duty {
-            Duty::Agent(kubelet) => Some(Plugin::new(kubelet.clone())),
+            Duty::Agent(kubelet) | Duty::DevicePlugin(kubelet) => Some(Plugin::new(kubelet.clone())),
             Duty::MigManager(_) => None,
         };
+        let saved = journal.get();
         Self {
+            health: Health::new(saved.health, settings.health_checks.clone(), settings.probation),
+            provision: Provision::new(seams.installation.clone(), (saved.format > 0).then_some(saved.mps)),
             node: seams.cluster.node(),
             pods: seams.cluster.pods(),
             hardware: Hardware::new(seams.gpus.clone(), clients.clone()),
@@ -132,6 +141,7 @@ impl Agent {
             () = self.comeback.ended() => {}
             Ok(()) = self.node.changed() => {}
             Ok(()) = self.seams.configs.changed() => {}
+            Ok(()) = self.seams.plugin_configs.changed() => {}
             Ok(()) = self.pods.changed() => {
                 // The process that a change is waiting for may have ended with its pod.
                 if !settled {
@@ -167,6 +177,10 @@ impl Agent {
             now.node.is_some() && self.publish(&seen, Some(&report).filter(|_| !is_premature)).await;
         let succeeded = published && !is_premature && report.state() == MigState::Success;
         self.remember(&now, succeeded).await;
+        self.seams.vitals.beat(seen.problem.clone(), self.plugin.as_ref().map(Plugin::ledger).as_deref());
+        if published && seen.problem.is_none() && self.hardware.busy().is_empty() {
+            self.welcome_pods().await;
+        }
         if rebooting {
             self.persist(report.config.as_deref()).await;
             self.reboot.request().await;
@@ -186,13 +200,18 @@ impl Agent {
     async fn assess(&mut self) -> Option<Assessment> {
         if let Some(plugin) = &self.plugin {
             self.survey.take(plugin.kubelet.as_ref()).await;
+            self.provision.ask_mps().await;
         }
         self.assess_surveyed()
     }
 
     fn assess_surveyed(&mut self) -> Option<Assessment> {
         let configs = self.seams.configs.borrow_and_update().clone();
-        let node = self.node.borrow_and_update().clone().filter(|_| configs.is_some());
+        let plugin_configs = self.seams.plugin_configs.borrow_and_update().clone();
+        let is_complete = |node: &NodeView| {
+            configs.is_some() && plugin_configs.is_some() && !node.taints.contains(UNREGISTERED_TAINT)
+        };
+        let node = self.node.borrow_and_update().clone().filter(is_complete);
         let pods = self.pods.borrow_and_update().clone();
         let saved = self.journal.get();
         let label = node.as_ref().and_then(NodeView::config);
@@ -200,14 +219,18 @@ impl Agent {
         let wish = match (&node, label.zip(configs.as_ref())) {
             (_, Some((name, configs))) => Wish::Config { name, configs },
             (Some(_), None) => Wish::Unlabelled,
-            (None, None) if saved.format > 0 && self.started.elapsed() >= PATIENCE => Wish::Unknown,
+            (None, None) if saved.has_served && self.started.elapsed() >= PATIENCE => Wish::Unknown,
             (None, None) => return None,
         };
         let inventory = self.hardware.inventory()?.clone();
         let boot_id = self.seams.power.boot_id();
 
         let mut holds = Holds::of_processes(&inventory.gpus);
+        if matches!(self.seams.duty, Duty::DevicePlugin(_)) {
+            self.survey.forget_idle(&holds);
+        }
         self.survey.add_to(&mut holds, &pods);
+        self.review_health(&inventory, node.as_ref(), &boot_id);
         if let Some(plugin) = &self.plugin {
             plugin.ledger().account_for_grants(
                 &self.survey.in_use,
@@ -229,18 +252,37 @@ impl Agent {
         decision.notes.extend(no_reboot);
         self.hardware.temper(&mut decision, &pods, &self.reboot.gpus());
 
-        let mut offer = gpuwright_planner::offer(&inventory, &decision.plan, self.settings.strategy, &holds);
+        let circumstances = Circumstances {
+            settings: &self.settings,
+            wish: node.as_ref().map(|node| (node, &plugin_configs)),
+            last_good: saved.plugin.as_ref(),
+            inventory: &inventory,
+            plan: &decision.plan,
+        };
+        let offering = circumstances.choose(|settings| self.provision.prepare(&inventory, settings, &holds));
+        let mut offer =
+            gpuwright_planner::offer(&inventory, &decision.plan, &offering.settings.scheme(), &holds);
         if self.reboot.is_draining() {
             offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
         }
+        self.health.mark(&mut offer, &inventory);
+        decision.findings.extend(self.provision.restrain(&mut offer, &inventory, &offering.settings, &holds));
         if let Some(plugin) = &self.plugin {
             let mut ledger = plugin.ledger();
+            (ledger.handover, ledger.links) = (self.provision.handover(), inventory.links.clone());
             ledger.follow(&offer, &holds, &self.hardware.busy());
             if self.survey.wants_refresh(ledger.is_unsettled() || !self.reboot.gpus().is_empty()) {
                 ledger.resend();
             }
         }
-        Some(Assessment { node, inventory, boot_id, holds, decision, offer })
+        Some(Assessment { node, inventory, boot_id, holds, decision, offer, offering })
+    }
+
+    fn review_health(&mut self, inventory: &Inventory, node: Option<&NodeView>, boot_id: &str) {
+        let xids = self.hardware.take_xids();
+        xids.iter().for_each(|xid| self.seams.vitals.note_xid(xid));
+        self.health.review(inventory, &xids, node.map(|node| &node.cordon), boot_id);
+        self.hardware.set_cordoned(self.health.cordoned());
     }
 
     fn notice(&mut self, label: Option<&str>, configs: &Configs) {
@@ -287,11 +329,19 @@ impl Agent {
     async fn remember(&mut self, now: &Assessment, succeeded: bool) {
         // A GPU with a job stands in the inventory as it was before, which is nothing to remember it by.
         let is_steady = now.node.is_some() && self.hardware.busy().is_empty();
+        let is_known = now.node.is_some() || self.journal.get().format > 0;
         let update = self.journal.update(|saved| {
-            (saved.selected, saved.reached) = (now.decision.selected.clone(), now.decision.reached.clone());
-            saved.reboot.take_if(|_| succeeded);
+            (saved.health, saved.mps) =
+                (self.health.record.clone(), self.provision.daemons.clone().unwrap_or_default());
+            saved.plugin = now.offering.choice.clone();
+            if is_steady {
+                saved.has_served = true;
+                (saved.selected, saved.reached) =
+                    (now.decision.selected.clone(), now.decision.reached.clone());
+                saved.reboot.take_if(|_| succeeded);
+            }
         });
-        let failure = if is_steady { update.await.err() } else { return };
+        let failure = if is_known { update.await.err() } else { return };
         if let Some(cause) = failure.as_ref().filter(|_| failure != self.save_failure) {
             tracing::warn!("layouts will not be remembered: {cause}");
         }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use gpuwright_api::{MIG_CONFIG_LABEL, MigState, Reason};
-use gpuwright_model::join;
+use gpuwright_api::{FENCE_TAINT, MIG_CONFIG_LABEL, MigState, NOT_READY_TAINT, Reason};
+use gpuwright_model::{Fabric, Plan, join};
 use tokio::time::Instant;
 
 use super::{Agent, Assessment};
@@ -14,11 +14,20 @@ use crate::{Duty, NodeView, fence};
 
 impl Agent {
     pub(super) fn report(&mut self, now: &Assessment, seen: &Acknowledgement) -> Report {
-        let Assessment { decision, offer, holds, .. } = now;
+        let Assessment { decision, offer, holds, inventory, offering, .. } = now;
         let mut findings = [decision.findings.clone(), self.hardware.findings()].concat();
         findings.extend(self.reboot.finding(&now.inventory, holds));
         findings.extend(self.comeback.advance(!self.hardware.is_working()));
         if self.plugin.is_some() {
+            findings.extend(offering.finding.clone());
+            let starting = inventory.gpus.iter().filter(|gpu| gpu.fabric == Some(Fabric::Starting));
+            findings.extend(starting.map(|gpu| {
+                Finding::on(
+                    gpu.index,
+                    Reason::WaitingForFabric,
+                    "it is still joining its NVLink fabric; check the fabric manager",
+                )
+            }));
             findings.extend(
                 offer.mismatch.iter().map(|mismatch| Finding::new(Reason::StrategyMismatch, mismatch)),
             );
@@ -33,17 +42,56 @@ impl Agent {
         }
         if self.plugin.is_some() && findings.is_empty() {
             // All that can be left is hardware that a pod holds under an earlier name.
-            let outgoing = offer.resources.values().flatten().filter(|device| device.outgoing);
+            let is_cordoned = |index| {
+                inventory
+                    .gpus
+                    .iter()
+                    .any(|gpu| gpu.index == index && self.health.cordoned().contains(&gpu.uuid))
+            };
+            let outgoing = offer
+                .resources
+                .values()
+                .flatten()
+                .filter(|device| device.outgoing && !is_cordoned(device.gpu));
             let holders: BTreeSet<_> =
                 outgoing.flat_map(|device| holds.holders(&device.id.physical())).collect();
             let text =
-                format!("Some devices get their new resource name after the end of {}", join(&holders));
+                format!("Some devices are offered in their new way after the end of {}", join(&holders));
             findings.extend((!holders.is_empty()).then(|| Finding::new(Reason::WaitingForHolder, text)));
         }
         let mut notes =
             [decision.notes.clone(), self.evictions.notes(&decision.plan, &self.pods.borrow())].concat();
         notes.extend(self.clients.note());
-        Report { config: now.node.as_ref().and_then(NodeView::config).map(str::to_owned), findings, notes }
+        notes.extend(offering.notes.clone());
+        // A GPU that has a job stands in the inventory as it was before.
+        let features = (self.settings.feature_labels && self.hardware.busy().is_empty()).then(|| {
+            let machine = self.seams.installation.machine_name(&offering.settings);
+            gpuwright_planner::labels(
+                inventory,
+                &Plan::default(),
+                &offering.settings.scheme(),
+                machine.as_deref(),
+            )
+        });
+        let health = self.plugin.as_ref().map(|_| self.health.condition(inventory, holds));
+        Report {
+            config: now.node.as_ref().and_then(NodeView::config).map(str::to_owned),
+            findings,
+            notes,
+            features,
+            health,
+        }
+    }
+
+    /// Lifts the start-up taint once there is something for pods to have.
+    pub(super) async fn welcome_pods(&mut self) {
+        let is_due = |node: &NodeView| {
+            node.taints.contains(NOT_READY_TAINT) && node.allocatable.values().any(|count| *count > 0)
+        };
+        if self.node.borrow().as_ref().is_some_and(is_due) {
+            let lifted = self.seams.cluster.set_taint(NOT_READY_TAINT, false).await;
+            self.publisher.succeeded(lifted);
+        }
     }
 
     /// Patches the status, and only then lifts the fence, an earlier agent's included.
@@ -51,12 +99,13 @@ impl Agent {
         let node = self.node.borrow().clone().unwrap_or_default();
         let change =
             self.plugin.as_ref().map(|plugin| counts(&plugin.ledger(), seen, &node)).unwrap_or_default();
+        report.inspect(|report| self.seams.vitals.note_reason(report.reason()));
         let mut written = true;
         let mut change = Some(change);
-        if node.fenced {
+        if node.is_fenced() {
             written = self.publisher.status(change.take().unwrap_or_default(), None).await;
             if written || self.fenced_at.get_or_insert_with(Instant::now).elapsed() >= fence::LONGEST {
-                let lifted = self.seams.cluster.set_fence(false).await;
+                let lifted = self.seams.cluster.set_taint(FENCE_TAINT, false).await;
                 written &= self.publisher.succeeded(lifted);
             }
         } else {
@@ -70,9 +119,13 @@ impl Agent {
 
     pub(super) async fn report_without_gpus(&mut self) -> bool {
         let (node, mut findings) = (self.node.borrow().clone(), self.hardware.findings());
+        let cause = findings
+            .first()
+            .map_or("the Node, its configs or the GPUs have not been read yet", |finding| &finding.text);
+        self.seams.vitals.beat(Some(cause.to_owned()), None);
         let Some(node) = node.filter(|_| !findings.is_empty()) else { return false };
         findings.extend(self.comeback.advance(true));
-        let report = Report { config: node.config().map(str::to_owned), findings, notes: Vec::new() };
+        let report = Report { config: node.config().map(str::to_owned), findings, ..Report::default() };
         self.publish(&Acknowledgement::default(), Some(&report)).await;
         false
     }

@@ -22,7 +22,7 @@ pub async fn run(mut args: BootArgs, hardware: &HardwareArgs, debug: bool) -> Re
         );
     }
     *hooks = hooks.take().or(Some(args.config_dir.join("hooks.yaml")).filter(|path| path.exists()));
-    let Hardware { gpus, simulator } = hardware.open()?;
+    let Hardware { gpus, simulator, .. } = hardware.open()?;
     let generated = args.config_dir.join("config.yaml");
     // A simulated machine's configs must not replace those of the real one.
     let is_real_folder = simulator.is_some() && args.config_dir.starts_with("/etc");

@@ -1,18 +1,20 @@
 //! The link `nvidia-mig-manager`: partitioning alone, beside NVIDIA's device plugin and feature discovery.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use gpuwright_agent::{Configs, Duty, Kubernetes, NodeStore, Seams, watch_config_file};
+use gpuwright_agent::{
+    Configs, Duty, Kubernetes, NodeStore, Seams, Settings, no_plugin_config, watch_config_file,
+};
 use gpuwright_formats::mig::NothingToGenerate;
 use gpuwright_formats::unit_override;
-use gpuwright_machine::{Gpus, Roots};
+use gpuwright_machine::{Gpus, HostInstallation, below};
 use tokio::sync::watch;
 
 use super::chores::{Cdi, HostChores};
-use super::{NodeArgs, generated, termination};
+use super::{NodeArgs, generated, mounted_or_own, termination, variable};
 use crate::arguments;
 use crate::hardware::BackendArgs;
 use crate::output::{self, Logs};
@@ -69,17 +71,7 @@ struct Link {
 
 const DRIVER_CONTAINER_ROOT: &str = "/run/nvidia/driver";
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 impl Link {
-    /// With no mount of the driver, the container runtime has put the library into our own root.
-    fn driver_root(&self) -> &Path {
-        let mounted = Roots { driver: self.driver_root_ctr_path.clone(), dev: PathBuf::new() };
-        if mounted.library().is_some() { &self.driver_root_ctr_path } else { Path::new("/") }
-    }
-
     fn cdi(&self) -> Cdi {
         let on_host = self.nvidia_driver_root.clone().or(variable("DRIVER_ROOT").map(Into::into));
         Cdi {
@@ -97,8 +89,11 @@ pub async fn run_as_manager() -> Result<()> {
     let link: Link = arguments::parse().map_err(arguments::usage)?;
     output::start_logs(Logs::Daemon, link.node.debug);
     let shutdown = termination()?;
-    let hardware =
-        link.backend.open(&link.node.node_name, link.driver_root(), link.dev_root_ctr_path.as_deref())?;
+    let hardware = link.backend.open(
+        &link.node.node_name,
+        mounted_or_own(&link.driver_root_ctr_path),
+        link.dev_root_ctr_path.as_deref(),
+    )?;
     let cluster = link.node.connect(true).await?;
     let configs = match &link.config_file {
         Some(path) => {
@@ -119,17 +114,28 @@ pub async fn run_as_manager() -> Result<()> {
     let (settings, (services, power)) = (link.node.settings(&hardware), link.node.host(&hardware));
     let state_file = &link.host_mig_manager_state_file;
     let chores = HostChores {
-        state_file: link.node.host_root_mount.join(state_file.strip_prefix("/").unwrap_or(state_file)),
+        state_file: below(&link.node.host_root_mount, state_file),
         services: services.clone(),
         cdi: link.cdi_enabled.then(|| link.cdi()),
     };
     let (store, duty) = (Arc::new(NodeStore(cluster.clone())), Duty::MigManager(Arc::new(chores)));
-    gpuwright_agent::run(
-        Seams { gpus: hardware.gpus, cluster, duty, configs, store, services, power },
-        settings,
-        shutdown,
-    )
-    .await;
+    // The devices are NVIDIA's plugin's to offer.
+    let installation =
+        Arc::new(HostInstallation { roots: None, host: None, cdi_folder: PathBuf::new(), mps_folder: None });
+    let (plugin_configs, vitals) = (watch::channel(no_plugin_config()).1, Arc::default());
+    let seams = Seams {
+        gpus: hardware.gpus,
+        cluster,
+        duty,
+        configs,
+        plugin_configs,
+        installation,
+        vitals,
+        store,
+        services,
+        power,
+    };
+    gpuwright_agent::run(seams, Settings { feature_labels: false, ..settings }, shutdown).await;
     Ok(())
 }
 

@@ -1,22 +1,28 @@
-//! Wires the agent's loop to the real world, as `gpuwright agent` and as the link `nvidia-mig-manager`.
+//! Wires the agent's loop to the real world, as `gpuwright agent` and as the links to NVIDIA's node components.
 
 mod chores;
+mod device_plugin;
+mod discovery;
 mod manager;
+mod plugin_args;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use device_plugin::{PLUGIN_LINK, read_config, run_as_plugin};
+pub use discovery::{DISCOVERY_LINK, run_as_discovery};
 use gpuwright_agent::{
     Configs, Duty, FileStore, HostClients, Kubernetes, MemoryStore, RebootTurns, Seams, Settings, Store,
-    watch_config_file,
+    no_plugin_config, watch_config_file, watch_plugin_config,
 };
 use gpuwright_formats::mig::MigConfigs;
 use gpuwright_kubelet::KubeletSockets;
-use gpuwright_machine::{HostPower, Power, Services, Systemd};
-use gpuwright_model::MigStrategy;
+use gpuwright_machine::{HostInstallation, HostPower, Power, Roots, Services, Systemd};
+use gpuwright_model::Fallback;
 pub use manager::{MANAGER_LINK, run_as_manager};
+use plugin_args::PluginArgs;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
@@ -27,9 +33,6 @@ use crate::output::{self, Logs};
 pub struct AgentArgs {
     #[command(flatten)]
     node: NodeArgs,
-    /// How MIG devices are named as resources: none, single or mixed
-    #[arg(long, env = "MIG_STRATEGY", value_name = "STRATEGY", default_value_t)]
-    mig_strategy: MigStrategy,
     /// Follow the MIG configs in this file [default: configs generated from the hardware]
     #[arg(long, env = "GPUWRIGHT_MIG_CONFIG_FILE", value_name = "FILE")]
     mig_config_file: Option<PathBuf>,
@@ -45,22 +48,32 @@ pub struct AgentArgs {
     /// Where layouts are remembered [default: /var/lib/gpuwright, or with a simulated machine]
     #[arg(long, env = "GPUWRIGHT_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// The folder with the kubelet's registration socket
+    /// Follow this plugin config: a file, a ConfigMap's manifest, or the folder where one is mounted
+    #[arg(long, env = "GPUWRIGHT_PLUGIN_CONFIG_FILE", value_name = "PATH")]
+    plugin_config_file: Option<PathBuf>,
+    /// Follow the plugin configs in this ConfigMap
+    #[arg(long, env = "GPUWRIGHT_PLUGIN_CONFIGMAP", value_name = "NAMESPACE/NAME", value_parser = namespaced, conflicts_with = "plugin_config_file")]
+    plugin_configmap: Option<(String, String)>,
+    /// The Node label that chooses one of them
+    #[arg(long, env = "NODE_LABEL", value_name = "KEY", default_value = gpuwright_api::PLUGIN_CONFIG_LABEL)]
+    node_label: String,
+    /// The one to take without that label
+    #[arg(long, env = "DEFAULT_CONFIG", value_name = "KEY")]
+    default_config: Option<String>,
+    /// What to try without either: the key "default", the only key, no config
     #[arg(
         long,
-        env = "GPUWRIGHT_DEVICE_PLUGIN_DIR",
-        value_name = "DIR",
-        default_value = "/var/lib/kubelet/device-plugins"
+        env = "FALLBACK_STRATEGIES",
+        value_name = "STRATEGY,…",
+        value_delimiter = ',',
+        default_value = "named,single,empty"
     )]
-    device_plugin_dir: PathBuf,
-    /// The folder with the kubelet's pod resources socket
-    #[arg(
-        long,
-        env = "GPUWRIGHT_POD_RESOURCES_DIR",
-        value_name = "DIR",
-        default_value = "/var/lib/kubelet/pod-resources"
-    )]
-    pod_resources_dir: PathBuf,
+    fallback_strategies: Vec<Fallback>,
+    /// Put the labels of NVIDIA's feature discovery on the Node
+    #[arg(long, env = "GPUWRIGHT_FEATURE_LABELS", default_value = "true")]
+    feature_labels: bool,
+    #[command(flatten)]
+    plugin: PluginArgs,
 }
 
 /// The flags that the agent shares with NVIDIA's MIG manager, and ours that apply to both.
@@ -169,6 +182,19 @@ pub fn termination() -> Result<impl Future<Output = ()> + use<>> {
     })
 }
 
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// With no mount of the driver, the container runtime has put the library into our own root.
+fn mounted_or_own(mount: &Path) -> &Path {
+    if mount.is_dir() && (Roots::at(mount).library().is_some() || Roots::at("/").library().is_none()) {
+        mount
+    } else {
+        Path::new("/")
+    }
+}
+
 fn generated() -> Configs {
     Some(Ok(Arc::new(MigConfigs::Generated)))
 }
@@ -180,8 +206,13 @@ pub async fn run_agent(args: AgentArgs, hardware: &HardwareArgs) -> Result<()> {
     let cluster = args.node.connect(false).await?;
     let configs = match (args.mig_config_file, &args.mig_configmap) {
         (Some(path), _) => watch_config_file(path),
-        (None, Some((namespace, name))) => cluster.watch_configmap(namespace, name),
+        (None, Some((namespace, name))) => cluster.watch_mig_configmap(namespace, name),
         (None, None) => watch::channel(generated()).1,
+    };
+    let plugin_configs = match (args.plugin_config_file, &args.plugin_configmap) {
+        (Some(path), _) => watch_plugin_config(path),
+        (None, Some((namespace, name))) => cluster.watch_plugin_configmap(namespace, name),
+        (None, None) => watch::channel(no_plugin_config()).1,
     };
     let usual = match &hardware.simulator {
         Some(simulator) => simulator.folder().map(|folder| folder.join("agent")),
@@ -191,11 +222,39 @@ pub async fn run_agent(args: AgentArgs, hardware: &HardwareArgs) -> Result<()> {
         Some(folder) => Arc::new(FileStore::new(&folder)),
         None => Arc::new(MemoryStore::default()),
     };
-    let settings =
-        Settings { strategy: args.mig_strategy, evict: args.evict, ..args.node.settings(&hardware) };
+    let (plugin, mount) = (&args.plugin, &args.node.host_root_mount);
+    let settings = plugin.settings(Settings {
+        evict: args.evict,
+        plugin_label: args.node_label,
+        plugin_default: args.default_config,
+        plugin_fallbacks: args.fallback_strategies,
+        feature_labels: args.feature_labels,
+        ..args.node.settings(&hardware)
+    });
     let (services, power) = args.node.host(&hardware);
-    let duty = Duty::Agent(Arc::new(KubeletSockets::new(&args.device_plugin_dir, &args.pod_resources_dir)));
-    let seams = Seams { gpus: hardware.gpus, cluster, duty, configs, store, services, power };
+    let installation = Arc::new(HostInstallation {
+        mps_folder: plugin.mps_dir.clone().or(hardware.simulated_mps()),
+        roots: hardware.roots,
+        host: Some(if mount.is_dir() { mount.clone() } else { "/".into() }),
+        cdi_folder: plugin.cdi_dir.clone(),
+    });
+    let duty = Duty::Agent(Arc::new(KubeletSockets::new(
+        &plugin.device_plugin_dir,
+        Some(&plugin.pod_resources_dir),
+    )));
+    let vitals = plugin.serve_vitals().await?;
+    let seams = Seams {
+        gpus: hardware.gpus,
+        cluster,
+        duty,
+        configs,
+        plugin_configs,
+        installation,
+        vitals,
+        store,
+        services,
+        power,
+    };
     if args.observe {
         tokio::select! {
             () = gpuwright_agent::observe(seams, settings, |account| drop(output::say(account))) => {}

@@ -1,12 +1,13 @@
 //! `gpuwright sim`.
 
 mod fault;
+mod mps_control;
 mod smi;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpuwright_model::{DeviceId, Gpu, GpuIndex, PciId, join};
+use gpuwright_model::{DeviceId, Fabric, Gpu, GpuIndex, PciId, join};
 use gpuwright_sim::{Capture, Client, Machine, SimGpu, Xid, catalogue, lay_out_driver_root};
 
 use crate::hardware::HardwareArgs;
@@ -31,7 +32,7 @@ pub enum Command {
     },
     /// End the processes on a GPU or MIG device
     Release { uuid: String },
-    /// Raise an Xid error, which programs on the simulated library receive as an event
+    /// Raise an Xid error
     Xid {
         code: u32,
         #[arg(long, value_name = "INDEX")]
@@ -39,6 +40,11 @@ pub enum Command {
         /// Strike only this MIG device of the GPU
         #[arg(long, value_name = "UUID")]
         device: Option<String>,
+    },
+    /// Reset a GPU, as nvidia-smi -r does
+    Reset {
+        #[arg(long, value_name = "INDEX")]
+        gpu: u32,
     },
     /// Reboot the machine, which loses what real hardware loses
     Reboot,
@@ -68,6 +74,9 @@ pub enum Command {
     /// What a driver root's nvidia-smi runs
     #[command(hide = true)]
     NvidiaSmi { arguments: Vec<String> },
+    /// What its nvidia-cuda-mps-control runs
+    #[command(hide = true)]
+    MpsControl { arguments: Vec<String> },
 }
 
 #[derive(clap::Args)]
@@ -87,6 +96,15 @@ pub struct SetArgs {
     /// Fallen off the bus
     #[arg(long, value_name = "BOOL")]
     lost: Option<bool>,
+    /// Uncorrectable ECC errors, which a reset clears
+    #[arg(long, value_name = "COUNT")]
+    ecc_errors: Option<u64>,
+    /// A memory fault that no reset clears
+    #[arg(long, value_name = "BOOL")]
+    row_remap_failed: Option<bool>,
+    /// none, starting, ready, failed, or a clique such as 11111111-2222-3333-4444-555555555555.1
+    #[arg(long, value_name = "STATE")]
+    fabric: Option<String>,
     /// The monitors that have the GPU open; "" for none
     #[arg(long, value_name = "NAME,…")]
     clients: Option<String>,
@@ -114,6 +132,9 @@ pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
         }),
         Command::Xid { code, gpu, device } => {
             hardware.lasting_simulator()?.with(|machine| xid(machine, GpuIndex(gpu), code, device))?
+        }
+        Command::Reset { gpu } => {
+            smi::run(&["-r".to_owned(), "-i".to_owned(), gpu.to_string()], &hardware.lasting_simulator()?)
         }
         Command::Reboot => Ok(hardware.lasting_simulator()?.with(Machine::reboot)?),
         Command::ReloadDriver => Ok(hardware.lasting_simulator()?.with(Machine::reload_driver)?),
@@ -156,6 +177,9 @@ pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
                 root.display()
             ))
         }
+        Command::MpsControl { arguments } => {
+            mps_control::run(&arguments, hardware.lasting_simulator().ok()).await
+        }
         Command::NvidiaSmi { arguments } => smi::run(&arguments, &hardware.lasting_simulator()?),
     }
 }
@@ -190,6 +214,17 @@ fn xid(machine: &mut Machine, index: GpuIndex, code: u32, device: Option<String>
     Ok(())
 }
 
+fn fabric(state: &str) -> Result<Option<Fabric>> {
+    Ok(Some(match state {
+        "none" => return Ok(None),
+        "starting" => Fabric::Starting,
+        "failed" => Fabric::Failed,
+        "ready" => Fabric::Ready { clique: None },
+        clique if clique.contains('.') => Fabric::Ready { clique: Some(clique.to_owned()) },
+        _ => return Err(anyhow!("{state:?} is not none, starting, ready, failed or a clique")),
+    }))
+}
+
 fn no_such_gpu(index: usize, count: usize) -> anyhow::Error {
     anyhow!("there is no GPU {index}; there are {}", join(0..count))
 }
@@ -207,6 +242,9 @@ impl SetArgs {
             gpu.resettable = self.resettable.unwrap_or(gpu.resettable);
             gpu.graphics_display_mode = self.graphics_display_mode.unwrap_or(gpu.graphics_display_mode);
             gpu.needs_explicit_reset = self.needs_explicit_reset.unwrap_or(gpu.needs_explicit_reset);
+            gpu.ecc_errors = self.ecc_errors.unwrap_or(gpu.ecc_errors);
+            gpu.row_remap_failed = self.row_remap_failed.unwrap_or(gpu.row_remap_failed);
+            gpu.fabric = self.fabric.as_deref().map_or(Ok(gpu.fabric.clone()), fabric)?;
             gpu.lost = self.lost.unwrap_or(gpu.lost);
             gpu.pci_id = self.pci_id.unwrap_or(gpu.pci_id);
             if let Some(names) = &self.clients {

@@ -1,4 +1,4 @@
-//! The two uses of `nvidia-smi` that partitioning tools make: listing devices, and resetting GPUs.
+//! The uses of `nvidia-smi` that node components make: listing devices, resetting GPUs, and the compute mode.
 
 use anyhow::Result;
 use gpuwright_machine::Code;
@@ -19,7 +19,18 @@ pub fn run(arguments: &[String], simulator: &Simulator) -> Result<()> {
         ["-r" | "--gpu-reset", "-i", names] | ["-i", names, "-r" | "--gpu-reset"] => {
             names.split(',').map(|name| find(&machine, name)).collect::<Option<Vec<_>>>()
         }
-        _ => return refuse(2, "This nvidia-smi is simulated, and knows only -L and -r [-i GPU,…]."),
+        ["-i", name, "-c", mode @ ("EXCLUSIVE_PROCESS" | "DEFAULT")] => {
+            let Some(index) = find(&machine, name) else { return refuse(6, "No devices were found") };
+            let set = simulator
+                .with(|machine| machine.gpu_mut(index).map(|gpu| gpu.exclusive = mode != "DEFAULT"))?;
+            return set.or_else(|code| refuse(255, &code.to_string()));
+        }
+        _ => {
+            return refuse(
+                2,
+                "This nvidia-smi is simulated, and knows only -L, -r [-i GPU,…] and -i GPU -c MODE.",
+            );
+        }
     };
     let Some(targets) = targets else { return refuse(6, "No devices were found") };
     for index in targets {

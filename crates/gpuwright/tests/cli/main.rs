@@ -12,6 +12,8 @@ mod hooks;
 mod link;
 mod nvml;
 mod originals;
+mod plugin;
+mod recordings;
 mod simulator;
 
 use std::fs;

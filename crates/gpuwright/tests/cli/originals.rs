@@ -3,7 +3,7 @@
 use super::documents::{MIXED, mixed_config};
 use super::*;
 
-fn given(variable: &str) -> PathBuf {
+pub fn given(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}")).into()
 }
 

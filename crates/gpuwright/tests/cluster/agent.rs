@@ -73,7 +73,9 @@ fn a_configmap_is_followed_and_losing_it_destroys_nothing() -> Result<()> {
 
         cluster.kubectl("delete configmap -n gpuwright mig").await?;
         assert!(agent.terminate().await?.success());
-        cluster.node_until("a node without an agent", |node| node.offer().is_empty() && !node.fenced).await?;
+        cluster
+            .node_until("a node without an agent", |node| node.offer().is_empty() && !node.is_fenced())
+            .await?;
         cluster.machine(|machine| machine.reboot());
         let _agent = cluster.start_agent(&flags)?;
         cluster.node_until("the last good layout", |node| node.offer() == "mig-2g.20gb=3").await?;
@@ -112,13 +114,7 @@ fn a_reboot_waits_for_another_nodes_lease() -> Result<()> {
 fn through_nvml_the_agent_observes_waits_for_a_driver_and_resets_past_its_own_handles() -> Result<()> {
     on_cluster("a100-sxm4-40gb", async |cluster| {
         cluster.machine(|machine| machine.gpus[0].needs_explicit_reset = true);
-        let text = |name: &str| cluster.path(name).display().to_string();
-        let (root, own) = (text("root"), text("own"));
-        let on_nvml = |flags: &[&str]| {
-            let arguments =
-                [&["agent", "--driver-root", &root, "--state-dir", &own, "--lock-dir", &own], flags].concat();
-            cluster.start("gpuwright", &arguments, &[("GPUWRIGHT_SIM_DIR", "")])
-        };
+        let on_nvml = |flags: &[&str]| cluster.start_on_nvml(flags);
         cluster.select("all-1g.5gb").await?;
         let observer = on_nvml(&["--observe"])?;
         observer.logs("no NVIDIA driver").await?;
@@ -127,12 +123,7 @@ fn through_nvml_the_agent_observes_waits_for_a_driver_and_resets_past_its_own_ha
 
         let _agent = on_nvml(&[])?;
         expect(cluster, Reason::NoDriver, &["libnvidia-ml.so.1"]).await?;
-        let library = std::env::current_exe()?.with_file_name("libnvidia_ml_sim.so").display().to_string();
-        cluster
-            .start("gpuwright", &["sim", "driver-root", &text("new"), "--library", &library], &[])?
-            .logs("Use it with")
-            .await?;
-        std::fs::rename(cluster.path("new"), &root)?;
+        cluster.lay_out_driver(&library()).await?;
         assert_eq!(cluster.reports(Reason::Configured).await?.offer(), "mig-1g.5gb=7");
         on_nvml(&["--observe"])?.logs("nvidia.com/mig-1g.5gb: would offer 7, as the Node does").await
     })

@@ -4,6 +4,7 @@
 
 mod agent;
 mod manager;
+mod plugin;
 
 use std::path::Path;
 
@@ -14,6 +15,10 @@ use serde_json::json;
 
 fn on_cluster(gpus: &str, test: impl AsyncFnOnce(&Cluster) -> Result<()> + Send) -> Result<()> {
     Cluster::with(Path::new(env!("CARGO_BIN_EXE_gpuwright")), gpus, test)
+}
+
+fn library() -> std::path::PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libnvidia_ml_sim.so")
 }
 
 /// Waits for a reason, and checks its message.

@@ -15,7 +15,7 @@ impl Nvml {
     }
 
     fn dispatch(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
-        let device = self.library.device_by_uuid(gpu.as_str())?;
+        let device = self.device(gpu)?;
         match call {
             Call::SetMode(mode) => match device.set_mig_mode((mode == MigMode::On).into())? {
                 0 => {}

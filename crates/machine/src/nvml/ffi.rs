@@ -2,6 +2,7 @@
 //!
 //! Handles borrow the [`Library`], and are looked up anew for each request, since they die with their instance.
 
+use std::cell::OnceCell;
 use std::ffi::{CString, c_char};
 use std::path::Path;
 use std::ptr::null_mut;
@@ -83,6 +84,8 @@ plain!(
 );
 plain!(sys::nvmlComputeInstanceProfileInfo_t, sys::nvmlComputeInstancePlacement_t);
 
+plain!(i32, u64, sys::nvmlEventSet_t, sys::nvmlEventData_t, sys::nvmlGpuFabricInfo_t);
+
 fn blank<T: Plain>() -> T {
     // SAFETY: promised by `Plain`.
     unsafe { std::mem::zeroed() }
@@ -93,7 +96,8 @@ pub(super) fn text(buffer: &[c_char]) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-pub(super) struct Library(Box<sys::NvmlLib>);
+/// With its event set, once there is one.
+pub(super) struct Library(Box<sys::NvmlLib>, OnceCell<sys::nvmlEventSet_t>);
 
 /// A GPU or a MIG device.
 #[derive(Clone, Copy)]
@@ -107,11 +111,42 @@ pub(super) struct ComputeInstance<'a>(&'a sys::NvmlLib, sys::nvmlComputeInstance
 impl Library {
     pub fn load(path: &Path) -> std::result::Result<Self, String> {
         // SAFETY: loading runs the library's initialisers. It is the driver's, named by the administrator.
-        unsafe { sys::NvmlLib::new(path) }.map(|lib| Self(Box::new(lib))).map_err(|error| error.to_string())
+        unsafe { sys::NvmlLib::new(path) }
+            .map(|lib| Self(Box::new(lib), OnceCell::new()))
+            .map_err(|error| error.to_string())
     }
 
     pub fn init(&self) -> Result<()> {
         call!(self.0, nvmlInit_v2())
+    }
+
+    /// A GPU is then opened only when its handle is asked for.
+    pub fn init_without_gpus(&self) -> Result<()> {
+        call!(self.0, nvmlInitWithFlags(sys::NVML_INIT_FLAG_NO_ATTACH))
+    }
+
+    pub fn cuda_version(&self) -> Result<u32> {
+        get!(self.0, nvmlSystemGetCudaDriverVersion_v2()).map(i32::unsigned_abs)
+    }
+
+    pub fn listen(&self, device: Device) -> Result<()> {
+        let set = self.1.get().copied().map_or_else(|| get!(self.0, nvmlEventSetCreate()), Ok)?;
+        call!(
+            self.0,
+            nvmlDeviceRegisterEvents(
+                device.1,
+                sys::nvmlEventTypeXidCriticalError.into(),
+                *self.1.get_or_init(|| set)
+            )
+        )
+    }
+
+    /// The GPU, the Xid, and the two instance IDs. Fails at once if there is no event.
+    pub fn next_xid(&self) -> Result<(Device<'_>, u64, [u32; 2])> {
+        let set = *self.1.get().ok_or_else(|| DriverError::refused("waiting for events", Code::NOT_FOUND))?;
+        let mut event: sys::nvmlEventData_t = blank();
+        call!(self.0, nvmlEventSetWait_v2(set, &raw mut event, 0))?;
+        Ok((Device(&self.0, event.device), event.eventData, [event.gpuInstanceId, event.computeInstanceId]))
     }
 
     pub fn driver_version(&self) -> Result<String> {
@@ -172,6 +207,45 @@ impl<'a> Device<'a> {
         let (mut major, mut minor) = (0, 0);
         call!(self.0, nvmlDeviceGetCudaComputeCapability(self.1, &raw mut major, &raw mut minor))?;
         Ok((major.unsigned_abs(), minor.unsigned_abs()))
+    }
+
+    pub fn common_ancestor(self, other: Self) -> Result<u32> {
+        get!(self.0, nvmlDeviceGetTopologyCommonAncestor(self.1, other.1))
+    }
+
+    /// `None` for a link that is down.
+    pub fn nvlink_peer(self, link: u32) -> Result<Option<sys::nvmlPciInfo_t>> {
+        let state: u32 = get!(self.0, nvmlDeviceGetNvLinkState(self.1, link))?;
+        (state != 0).then(|| get!(self.0, nvmlDeviceGetNvLinkRemotePciInfo_v2(self.1, link))).transpose()
+    }
+
+    pub fn fabric(self) -> Result<sys::nvmlGpuFabricInfo_t> {
+        get!(self.0, nvmlDeviceGetGpuFabricInfo(self.1))
+    }
+
+    /// Since the last reset.
+    pub fn uncorrected_errors(self) -> Result<u64> {
+        let kind = sys::nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED;
+        get!(
+            self.0,
+            nvmlDeviceGetTotalEccErrors(self.1, kind, sys::nvmlEccCounterType_enum_NVML_VOLATILE_ECC)
+        )
+    }
+
+    /// Whether a remapping is pending, and whether one has failed.
+    pub fn remapped_rows(self) -> Result<(bool, bool)> {
+        let (mut corrected, mut uncorrected, mut pending, mut failed) = (0, 0, 0, 0);
+        call!(
+            self.0,
+            nvmlDeviceGetRemappedRows(
+                self.1,
+                &raw mut corrected,
+                &raw mut uncorrected,
+                &raw mut pending,
+                &raw mut failed
+            )
+        )?;
+        Ok((pending != 0, failed != 0))
     }
 
     /// The current mode and the pending one.

@@ -4,21 +4,30 @@ mod change;
 #[allow(unsafe_code)]
 mod ffi;
 mod read;
+mod vitals;
+
+use std::cell::OnceCell;
+
+use gpuwright_model::{GpuIndex, GpuUuid, Link, join};
 
 use crate::{Code, DriverError, Roots};
 
 pub(crate) struct Nvml {
     library: ffi::Library,
     roots: Roots,
+    /// The GPUs that must not be opened.
+    untouched: Vec<GpuIndex>,
+    /// Hundreds of calls, whose answers do not change.
+    links: OnceCell<Vec<Link>>,
 }
 
 impl Nvml {
-    pub(crate) fn open(roots: Roots) -> Result<Self, DriverError> {
-        let not_found = |detail: String| {
-            let folders =
-                gpuwright_model::join(roots.library_folders().iter().map(|folder| folder.display()));
+    pub(crate) fn open(roots: Roots, untouched: Vec<GpuIndex>) -> Result<Self, DriverError> {
+        let not_found = |detail: &str| {
+            let list = |paths: Vec<std::path::PathBuf>| join(paths.iter().map(|path| path.display()));
+            let (folders, places) = (list(roots.library_folders()), list(roots.places().collect()));
             DriverError::NoDriver(format!(
-                "{} is not in {folders}{detail}. Install the driver, name its folder with --driver-root, \
+                "{} is in none of {folders} under {places}{detail}. Install the driver, name its folder with --driver-root, \
                  or simulate GPUs with --sim",
                 Roots::LIBRARY
             ))
@@ -27,16 +36,32 @@ impl Nvml {
             Some(path) => ffi::Library::load(&path)
                 .map_err(|error| DriverError::NoDriver(format!("cannot load {}: {error}", path.display())))?,
             None if roots.is_system() => ffi::Library::load(Roots::LIBRARY.as_ref())
-                .map_err(|_| not_found(", and the dynamic loader does not find it".to_owned()))?,
-            None => return Err(not_found(String::new())),
+                .map_err(|_| not_found(", and the dynamic loader does not find it"))?,
+            None => return Err(not_found("")),
         };
-        match library.init() {
-            Ok(()) => Ok(Self { library, roots }),
+        match if untouched.is_empty() { library.init() } else { library.init_without_gpus() } {
+            Ok(()) => Ok(Self { library, roots, untouched, links: OnceCell::new() }).inspect(Self::listen),
             Err(error) if error.code() == Some(Code::DRIVER_NOT_LOADED) => {
                 Err(DriverError::NoDriver(error.to_string()))
             }
             Err(error) => Err(error),
         }
+    }
+
+    fn indices(&self) -> Result<Vec<u32>, DriverError> {
+        Ok((0..self.library.device_count()?)
+            .filter(|index| !self.untouched.contains(&GpuIndex(*index)))
+            .collect())
+    }
+
+    fn device(&self, uuid: &GpuUuid) -> Result<ffi::Device<'_>, DriverError> {
+        if self.untouched.is_empty() {
+            return self.library.device_by_uuid(uuid.as_str());
+        }
+        // NVML's own search would open every GPU on its way.
+        let mut devices = self.indices()?.into_iter().filter_map(|index| self.library.device(index).ok());
+        let found = devices.find(|device| device.uuid().is_ok_and(|other| other == uuid.as_str()));
+        found.ok_or_else(|| DriverError::refused("finding the GPU", Code::NOT_FOUND))
     }
 }
 

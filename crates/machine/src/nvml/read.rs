@@ -1,7 +1,6 @@
 //! From NVML's answers to an [`Inventory`].
 
 use std::collections::BTreeMap;
-use std::fs;
 
 use gpuwright_model::{
     ComputeId, ComputeInstance, ComputeProfileIndex, DeviceId, Engines, Gpu, GpuIndex, GpuUuid, Instance,
@@ -10,17 +9,19 @@ use gpuwright_model::{
 };
 
 use super::ffi::{self, Device, GpuInstance};
-use super::{Nvml, enumerate, unless};
+use super::{Nvml, enumerate, unless, vitals};
 use crate::{Code, DriverError, clients};
 
-/// The MIG devices of a GPU, by the IDs of their GPU instance and compute instance.
-type MigDevices<'a> = BTreeMap<(u32, u32), (DeviceId, Device<'a>)>;
+/// The MIG devices of a GPU, by the IDs of their GPU instance and compute instance, each with its slot.
+type MigDevices<'a> = BTreeMap<(u32, u32), (DeviceId, Device<'a>, u32)>;
 
 impl Nvml {
     pub(crate) fn inventory(&self) -> Result<Inventory, DriverError> {
         let mut inventory =
             Inventory { driver_version: self.library.driver_version()?, ..Inventory::default() };
-        for index in 0..self.library.device_count()? {
+        inventory.cuda_version =
+            self.library.cuda_version().ok().map(|number| (number / 1000, number % 1000 / 10));
+        for index in self.indices()? {
             match self.library.device(index).and_then(|device| self.describe(device, GpuIndex(index))) {
                 Ok(gpu) => inventory.gpus.push(gpu),
                 Err(error) => {
@@ -37,11 +38,12 @@ impl Nvml {
         let indices: Vec<_> = inventory.gpus.iter().map(|gpu| gpu.index).collect();
         inventory.gpus.sort_by_key(|gpu| (gpu.pci_address.as_str().len(), gpu.pci_address.clone()));
         inventory.gpus.iter_mut().zip(indices).for_each(|(gpu, index)| gpu.index = index);
+        inventory.links = self.links.get_or_init(|| self.links(&inventory.gpus)).clone();
         Ok(inventory)
     }
 
     pub(crate) fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError> {
-        let device = self.library.device_by_uuid(uuid.as_str())?;
+        let device = self.device(uuid)?;
         self.describe(device, GpuIndex(device.index()?))
     }
 
@@ -49,8 +51,11 @@ impl Nvml {
         let uuid = GpuUuid::new(device.uuid()?);
         let pci = device.pci()?;
         let pci_address = sysfs_address(&ffi::text(&pci.busId));
-        let numa_node =
-            fs::read_to_string(self.roots.sys().join(format!("bus/pci/devices/{pci_address}/numa_node")));
+        let attribute = |name| {
+            self.sysfs(&pci_address, name).map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned())
+        };
+        let (numa_node, class) = (attribute("numa_node"), attribute("class"));
+        let vgpu_host = self.sysfs(&pci_address, "config").and_then(|config| vitals::vgpu_host(&config));
         let memory_mib = unless(&[Code::NOT_SUPPORTED], device.memory())?.map(|memory| memory.total >> 20);
 
         let (mig, devices) = match modes(device)? {
@@ -72,7 +77,8 @@ impl Nvml {
         let mut processes = Vec::new();
         let whole =
             mig.as_ref().is_none_or(|mig| mig.current == MigMode::Off).then(|| (uuid.device(), device));
-        for (id, handle) in whole.into_iter().chain(devices.into_values()) {
+        for (id, handle) in whole.into_iter().chain(devices.into_values().map(|(id, handle, _)| (id, handle)))
+        {
             let name = |pid| clients::process_name(&self.roots.proc(), pid);
             processes.extend(pids(handle)?.into_iter().map(|pid| Process {
                 pid,
@@ -89,18 +95,22 @@ impl Nvml {
             pci_subsystem: PciId(pci.pciSubSystemId),
             minor: Minor(device.minor()?),
             // The kernel writes -1 where there is none.
-            numa_node: numa_node.ok().and_then(|text| text.trim().parse().ok()),
+            numa_node: numa_node.and_then(|text| text.parse().ok()),
             memory_mib,
             compute_capability: device.compute_capability()?,
             vbios: device.vbios().ok().filter(|version| !version.is_empty()),
             mig,
             processes,
+            pci_class: class.and_then(|text| u32::from_str_radix(text.trim_start_matches("0x"), 16).ok()),
+            vgpu_host,
+            fabric: vitals::fabric(device),
+            memory_fault: vitals::memory_fault(device),
         })
     }
 }
 
 /// NVML writes `00000000:1B:00.0` for what sysfs calls `0000:1b:00.0`.
-fn sysfs_address(bus_id: &str) -> PciAddress {
+pub(super) fn sysfs_address(bus_id: &str) -> PciAddress {
     let bus_id = bus_id.to_ascii_lowercase();
     PciAddress::new(match bus_id.split_once(':') {
         Some((domain, rest)) => format!("{:0>4}:{rest}", domain.trim_start_matches('0')),
@@ -158,7 +168,7 @@ fn mig_devices(gpu: Device) -> Result<MigDevices, DriverError> {
     for slot in 0..gpu.mig_device_slots()? {
         // An empty slot is not the end.
         if let Some(device) = unless(&[Code::NOT_FOUND], gpu.mig_device(slot))? {
-            devices.insert(device.instance_ids()?, (DeviceId::new(device.uuid()?), device));
+            devices.insert(device.instance_ids()?, (DeviceId::new(device.uuid()?), device, slot));
         }
     }
     Ok(devices)
@@ -194,7 +204,7 @@ fn compute_instances(
     for (index, profile) in enumerate(|index| instance.compute_profile(index))? {
         for handle in instance.compute_instances(profile.id, profile.instanceCount)? {
             let info = handle.info()?;
-            let (uuid, _) = devices.get(&(id, info.id)).ok_or_else(|| {
+            let (uuid, _, slot) = devices.get(&(id, info.id)).ok_or_else(|| {
                 DriverError::Host(format!(
                     "compute instance {} of GPU instance {id} has no MIG device; another program is changing \
                      the GPU, or this container may not see all of it",
@@ -206,6 +216,8 @@ fn compute_instances(
                 profile: ComputeProfileIndex(index),
                 start: info.placement.start,
                 slices: profile.sliceCount,
+                multiprocessors: profile.multiprocessorCount,
+                slot: *slot,
                 uuid: uuid.clone(),
             });
         }

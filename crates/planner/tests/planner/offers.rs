@@ -14,12 +14,12 @@ fn describe(machine: &Machine, roles: &[Role], strategy: MigStrategy, holds: &Ho
     let roles = gpus.iter().map(|gpu| gpu.uuid.clone()).zip(roles.iter().cloned()).collect();
     let inventory = Inventory { gpus, ..Inventory::default() };
     let plan = plan(&inventory, &Intent { roles, ..Intent::default() }, holds);
-    let offer = offer(&inventory, &plan, strategy, holds);
+    let offer = offer(&inventory, &plan, &strategy.into(), holds);
     let now = offer.resources.iter().map(|(name, devices)| {
         let outgoing = devices.iter().filter(|device| device.outgoing).count();
         format!("{name} {}+{outgoing}", devices.len() - outgoing)
     });
-    let after = resources_after(&inventory, &plan, strategy)
+    let after = resources_after(&inventory, &plan, &strategy.into())
         .into_iter()
         .map(|(name, count)| format!("{name} {count}"));
     [join(now), offer.mismatch.map_or(join(after), |mismatch| mismatch.kinds)]

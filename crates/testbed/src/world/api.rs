@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use gpuwright_agent::{Cluster, ClusterError, Condition, Labels, NodeView, PodView, StatusChange};
+use gpuwright_agent::{Cluster, ClusterError, Condition, LabelChanges, NodeView, PodView, StatusChange};
 use gpuwright_api::MIG_STATE_LABEL;
 use tokio::sync::watch;
 
@@ -19,6 +19,11 @@ fn refusal(status: u16, message: &str) -> ClusterError {
 }
 
 impl State {
+    pub fn taint(&mut self, key: &str, on: bool) {
+        self.node.taints.retain(|other| other != key);
+        self.node.taints.extend(on.then(|| key.to_owned()));
+    }
+
     fn show_node(&self) {
         let (now, Some(life)) = (Some(self.node.clone()), &self.agent) else { return };
         life.node.send_if_modified(|seen| std::mem::replace(seen, now.clone()) != now);
@@ -75,21 +80,21 @@ impl Cluster for Seam {
 
     async fn set_labels(
         &self,
-        labels: &Labels,
+        labels: &LabelChanges,
         provided: &[(&str, Option<&str>)],
     ) -> Result<(), ClusterError> {
         let mut labels = labels.clone();
         if self.world.setup.sabotage == Some(Sabotage::ClaimSuccess) {
-            labels.entry(MIG_STATE_LABEL.to_owned()).and_modify(|state| "success".clone_into(state));
+            labels.entry(MIG_STATE_LABEL.to_owned()).and_modify(|state| *state = Some("success".to_owned()));
         }
         self.write(|state| {
             if provided.iter().any(|(key, value)| state.node.label(key) != *value) {
                 return Err(refusal(422, "the test of a JSON patch failed"));
             }
-            if labels.get(MIG_STATE_LABEL).is_some_and(|state| state == "success") {
+            if labels.get(MIG_STATE_LABEL).is_some_and(|state| state.as_deref() == Some("success")) {
                 self.world.judge_success(state);
             }
-            state.node.labels.extend(labels);
+            state.node.relabel(&labels);
             Ok(())
         })
         .await
@@ -97,17 +102,15 @@ impl Cluster for Seam {
 
     async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError> {
         self.write(|state| {
-            state.node.capacity.extend(change.capacity.clone());
-            state.node.allocatable.extend(change.allocatable.clone());
-            state.node.condition = change.condition.clone().or(state.node.condition.take());
+            state.node.apply(change);
             Ok(())
         })
         .await
     }
 
-    async fn set_fence(&self, up: bool) -> Result<(), ClusterError> {
+    async fn set_taint(&self, key: &str, on: bool) -> Result<(), ClusterError> {
         self.write(|state| {
-            state.node.fenced = up;
+            state.taint(key, on);
             Ok(())
         })
         .await
@@ -194,7 +197,8 @@ pub(super) async fn schedule(world: Arc<Shared>) {
             pod.resource().is_none_or(|name| *used <= state.node.allocatable.get(&name).copied().unwrap_or(0))
         });
         let chosen: Vec<_> = fitting.map(|(name, _)| name.clone()).collect();
-        (state.api_is_up && (ignores_fence || !state.node.fenced) && !chosen.is_empty()).then_some(chosen)
+        (state.api_is_up && (ignores_fence || state.node.taints.is_empty()) && !chosen.is_empty())
+            .then_some(chosen)
     };
     loop {
         let chosen = world.until(choose).await;

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuwright_agent::{Chores, Store};
-use gpuwright_machine::{Call, DriverError, Gpus, HostError, Lock, Power, Reply, Services};
-use gpuwright_model::{Gpu, GpuUuid, Inventory};
+use gpuwright_machine::{Call, DriverError, Gpus, HostError, Installation, Lock, Power, Reply, Services};
+use gpuwright_model::{
+    DriverFiles, Gpu, GpuIndex, GpuUuid, Inventory, MpsDaemons, PluginSettings, ResourceName, Xid,
+};
 use gpuwright_sim::{Client, SimGpus};
 
 use super::World;
@@ -25,6 +27,11 @@ pub(super) struct Host {
     pub log: Vec<String>,
     pub is_rebooting: bool,
     pub boots: u32,
+    pub cdi: BTreeMap<String, serde_json::Value>,
+    pub missing_file: Option<String>,
+    /// What the agent has asked for. A supervisor that runs does it at once.
+    pub mps: MpsDaemons,
+    pub mps_is_supervised: bool,
     /// The pods whose device someone else destroyed. They have nothing left to lose.
     pub outlived: BTreeSet<String>,
 }
@@ -44,11 +51,11 @@ impl Shared {
 }
 
 impl Seam {
-    async fn driver(&self) -> SimGpus {
+    async fn driver(&self) -> &SimGpus {
         self.step().await;
         self.world.lag(0..=self.world.setup.slowest_call_ms).await;
         self.step().await;
-        SimGpus::new(self.world.simulator.clone(), DRIVER_DEADLINE)
+        &self.gpus
     }
 
     async fn note(&self, entry: String) {
@@ -87,6 +94,14 @@ impl Gpus for Seam {
 
     async fn clients(&self, gpu: &Gpu) -> Vec<String> {
         self.driver().await.clients(gpu).await
+    }
+
+    async fn xids(&self) -> Vec<Xid> {
+        self.gpus.xids().await
+    }
+
+    async fn leave_alone(&self, gpus: &[GpuIndex]) {
+        self.gpus.leave_alone(gpus).await;
     }
 
     fn try_lock(&self) -> Result<Option<Lock>, DriverError> {
@@ -162,6 +177,46 @@ impl Chores for Seam {
 
     async fn persist(&self, config: &str) {
         self.note(format!("persist {config}")).await;
+    }
+}
+
+#[async_trait]
+impl Installation for Seam {
+    fn files(&self, _: &Inventory, settings: &PluginSettings) -> Result<DriverFiles, String> {
+        self.world
+            .peek(|state| state.host.missing_file.clone())
+            .filter(|_| settings.uses_cdi())
+            .map_or(Ok(DriverFiles::default()), Err)
+    }
+
+    fn read_cdi(&self, file: &str) -> Option<serde_json::Value> {
+        self.world.peek(|state| state.host.cdi.get(file).cloned())
+    }
+
+    fn write_cdi(&self, file: &str, spec: &serde_json::Value) -> Result<(), String> {
+        self.world.edit(|state| state.host.cdi.insert(file.to_owned(), spec.clone()));
+        Ok(())
+    }
+
+    fn machine_name(&self, _: &PluginSettings) -> Option<String> {
+        None
+    }
+
+    fn want_mps(&self, _: &PluginSettings, daemons: &MpsDaemons) -> Result<(), String> {
+        self.world.peek(|state| state.host.mps = daemons.clone());
+        Ok(())
+    }
+
+    async fn ask_mps(
+        &self,
+        _: &PluginSettings,
+        resource: &ResourceName,
+    ) -> Result<Option<MpsDaemons>, String> {
+        let running = self.world.peek(|state| {
+            Some(state.host.mps.clone())
+                .filter(|all| state.host.mps_is_supervised && all.contains_key(resource))
+        });
+        running.map(Some).ok_or("no MPS control daemon answers".to_owned())
     }
 }
 

@@ -323,7 +323,7 @@ async fn run_pod(world: Arc<Shared>, name: String) {
     let Some((spec, device)) = started else { return };
     let pid = device
         .filter(|_| spec.has_process)
-        .and_then(|device| world.machine(|machine| machine.hold(&device, &name).ok()));
+        .and_then(|device| world.machine(|machine| machine.hold(&device.physical(), &name).ok()));
     let stopped = world.until(|state| {
         state.pods.get(&name).is_none_or(|pod| pod.deleting || !pod.is_on_node()).then_some(())
     });

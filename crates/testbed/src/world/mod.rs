@@ -1,6 +1,7 @@
 //! One node and its cluster in this process, with no thread or socket, so that a paused clock and a seed replay it.
 
 mod api;
+mod controls;
 mod host;
 mod kubelet;
 mod promises;
@@ -10,11 +11,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpuwright_agent::{Condition, Duty, NodeView, Seams, Settings};
+use gpuwright_agent::{Duty, NodeView, Seams, Settings};
 use gpuwright_formats::Source;
 use gpuwright_formats::mig::{ConfigFile, MigConfigs};
 use gpuwright_model::DeviceId;
-use gpuwright_sim::{Machine, Simulator, parse_spec};
+use gpuwright_sim::{Machine, SimGpus, Simulator, parse_spec};
 pub(crate) use promises::IMPOSSIBLE;
 use state::{Life, Seam, Shared, State};
 pub use state::{PodSpec, PodStage};
@@ -89,6 +90,8 @@ impl World {
             simulator: Simulator::in_memory(Machine::new("node-1", &parse_spec(&setup.gpus)?)),
             store: Default::default(),
             configs: watch::Sender::new(Some(Ok(Arc::new(MigConfigs::Generated)))),
+            plugin_configs: watch::Sender::new(gpuwright_agent::no_plugin_config()),
+            vitals: Arc::default(),
             state: Mutex::new(state),
             changed: Default::default(),
             setup,
@@ -118,12 +121,27 @@ impl World {
                 state.lives
             })
         })?;
-        let seam = Arc::new(Seam { world: self.0.clone(), life });
+        let seam = Arc::new(Seam {
+            world: self.0.clone(),
+            life,
+            gpus: SimGpus::new(self.0.simulator.clone(), host::DRIVER_DEADLINE),
+        });
         let duty =
             if self.0.setup.as_manager { Duty::MigManager(seam.clone()) } else { Duty::Agent(seam.clone()) };
         let (gpus, cluster, store, services) = (seam.clone(), seam.clone(), seam.clone(), seam.clone());
         Some((
-            Seams { gpus, cluster, duty, configs: self.0.configs.subscribe(), store, services, power: seam },
+            Seams {
+                gpus,
+                cluster,
+                duty,
+                configs: self.0.configs.subscribe(),
+                plugin_configs: self.0.plugin_configs.subscribe(),
+                installation: seam.clone(),
+                vitals: self.0.vitals.clone(),
+                store,
+                services,
+                power: seam,
+            },
             terminated,
         ))
     }
@@ -264,91 +282,12 @@ impl World {
             let bereft = state
                 .pods
                 .iter()
-                .filter(|(_, pod)| pod.held().is_some_and(|device| !existing.contains(device)));
+                .filter(|(_, pod)| pod.held().is_some_and(|device| !existing.contains(&device.physical())));
             state.host.outlived.extend(bereft.map(|(name, _)| name.clone()));
             self.0.note_drift(state);
             self.0.update_clients(state);
         });
         result
-    }
-
-    pub fn allow_eviction(&self, annotation: Option<bool>) {
-        self.0.edit(|state| state.node.evict = annotation);
-    }
-
-    pub fn give_reboot_turn(&self, node: Option<&str>) -> Option<String> {
-        self.0.edit(|state| std::mem::replace(&mut state.turn, node.map(str::to_owned)))
-    }
-
-    pub fn add_unit(&self, name: &str, active: bool) {
-        self.edit_clients(|state| _ = state.host.units.insert(name.to_owned(), active));
-    }
-
-    /// A process on the host that has every GPU open, and that the agent cannot stop.
-    pub fn set_client(&self, name: Option<&str>) {
-        self.edit_clients(|state| state.host.other_clients = name.map(str::to_owned).into_iter().collect());
-    }
-
-    /// One of NVIDIA's DaemonSets, with its deploy label at `true` and its pod running.
-    pub fn add_daemon(&self, component: &str, app: &str) {
-        let label = format!("{}{component}", gpuwright_api::DEPLOY_LABEL_PREFIX);
-        let spec =
-            PodSpec { app: Some(app.to_owned()), daemon_selector: Some(label.clone()), ..PodSpec::default() };
-        self.edit_clients(|state| {
-            state.node.labels.insert(label, "true".to_owned());
-            state.add_pod(app, spec.clone(), PodStage::Running);
-            state.host.daemons.push(spec);
-        });
-    }
-
-    fn edit_clients(&self, act: impl FnOnce(&mut State)) {
-        self.0.edit(|state| {
-            act(state);
-            self.0.update_clients(state);
-        });
-    }
-
-    pub fn add_pod(&self, name: &str, spec: PodSpec) {
-        self.0.edit(|state| state.add_pod(name, spec, PodStage::Unscheduled));
-    }
-
-    pub fn protect_pod(&self, name: &str, protected: bool) {
-        self.0.edit(|state| state.pods.get_mut(name).map(|pod| pod.spec.protected = protected));
-    }
-
-    pub fn force_delete_pod(&self, name: &str) {
-        self.0.edit(|state| state.pods.remove(name));
-    }
-
-    pub fn pods(&self) -> Vec<(String, PodStage)> {
-        self.0.peek(|state| state.pods.iter().map(|(name, pod)| (name.clone(), pod.stage)).collect())
-    }
-
-    pub fn node(&self) -> NodeView {
-        self.0.peek(|state| state.node.clone())
-    }
-
-    pub fn writes(&self) -> u64 {
-        self.0.peek(|state| state.writes)
-    }
-
-    pub fn registrations(&self) -> u64 {
-        self.0.peek(|state| state.kubelet.registrations)
-    }
-
-    pub fn events(&self) -> Vec<Condition> {
-        self.0.peek(|state| state.events.clone())
-    }
-
-    /// What the agent has asked of the host: `stop UNIT`, `start UNIT`, `reboot`, `chores`, `persist CONFIG`.
-    pub fn host_log(&self) -> Vec<String> {
-        self.0.peek(|state| state.host.log.clone())
-    }
-
-    pub fn active_units(&self) -> Vec<String> {
-        self.0.peek(|state| {
-            state.host.units.iter().filter(|(_, active)| **active).map(|(name, _)| name.clone()).collect()
-        })
     }
 
     pub async fn until(&self, what: &str, holds: impl Fn(&Self) -> bool) -> Result<()> {

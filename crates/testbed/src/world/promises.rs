@@ -111,8 +111,10 @@ impl Shared {
             Call::Reset => gpu.device_ids().collect(),
             _ => return,
         };
-        let victim =
-            state.pods.iter().find(|(_, pod)| pod.held().is_some_and(|device| struck.contains(device)));
+        let victim = state
+            .pods
+            .iter()
+            .find(|(_, pod)| pod.held().is_some_and(|device| struck.contains(&device.physical())));
         if let Some((name, _)) = victim.filter(|(name, _)| !state.host.outlived.contains(*name)) {
             state.promises.broken(format!("a held device was disturbed: {call} under pod {name}"));
         }
@@ -126,7 +128,7 @@ impl Shared {
 
     /// A pod gets a device that exists, and that nobody else has.
     pub fn judge_grant(&self, state: &mut State, pod: &str, device: &DeviceId) {
-        let gpu = self.gpus().into_iter().find(|gpu| gpu.device_ids().any(|id| id == *device));
+        let gpu = self.gpus().into_iter().find(|gpu| gpu.device_ids().any(|id| id == device.physical()));
         let Some(gpu) = gpu else {
             if !state.promises.is_unaware() {
                 state.promises.broken(format!("pod {pod} was given {device}, which does not exist"));
@@ -135,8 +137,13 @@ impl Shared {
             return;
         };
         let whole = gpu.uuid.device();
+        // Only replicas of one device may share silicon.
         let overlaps = |other: &DeviceId| {
-            other == device || (gpu.device_ids().any(|id| id == *other) && [other, device].contains(&&whole))
+            let (theirs, ours) = (other.physical(), device.physical());
+            let are_peers = theirs == ours && other != device && other.is_replica() && device.is_replica();
+            !are_peers
+                && (theirs == ours
+                    || (gpu.device_ids().any(|id| id == theirs) && [&theirs, &ours].contains(&&whole)))
         };
         let owner = state
             .pods
@@ -169,6 +176,9 @@ impl Shared {
             if is_whole(gpu) { vec![gpu.uuid.device()] } else { gpu.device_ids().skip(1).collect() }
         };
         let existing: BTreeSet<_> = self.gpus().iter().flat_map(devices).collect();
+        if !state.node.cordon.is_empty() || state.node.health.as_ref().is_some_and(|health| !health.ok) {
+            return None;
+        }
         let listed: BTreeSet<_> =
             state.kubelet.lists.keys().flat_map(|name| state.kubelet.healthy(name)).collect();
         let advertised: usize = state.node.allocatable.values().sum();
@@ -177,7 +187,8 @@ impl Shared {
             existing.len(),
             listed.len()
         );
-        (existing != listed || advertised != existing.len()).then_some(counts)
+        (existing != listed.iter().map(DeviceId::physical).collect() || advertised != listed.len())
+            .then_some(counts)
     }
 
     pub fn judge_success(&self, state: &mut State) {
@@ -206,7 +217,7 @@ pub(super) async fn supervise(world: Arc<Shared>) {
             let recovery =
                 if world.setup.calls_can_hang { RECOVERY + super::host::DRIVER_DEADLINE } else { RECOVERY };
             state.promises.upset.take_if(|until| (*until).max(calm_since).elapsed() >= recovery);
-            if !state.node.fenced || !is_answered || state.promises.is_upset() {
+            if !state.node.is_fenced() || !is_answered || state.promises.is_upset() {
                 open_at = Instant::now();
             } else if open_at.elapsed() > LONGEST_FENCE {
                 open_at = Instant::now();

@@ -5,9 +5,9 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use gpuwright_agent::{Condition, Configs, MemoryStore, NodeView, Phase, PodView};
+use gpuwright_agent::{Condition, Configs, MemoryStore, NodeView, Phase, PluginChoices, PodView, Vitals};
 use gpuwright_model::{DeviceId, PodName, ResourceName};
-use gpuwright_sim::{Machine, Simulator};
+use gpuwright_sim::{Machine, SimGpus, Simulator};
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::AbortHandle;
 use tokio::time::sleep;
@@ -137,6 +137,8 @@ pub(super) struct Shared {
     pub simulator: Simulator,
     pub store: MemoryStore,
     pub configs: watch::Sender<Configs>,
+    pub plugin_configs: watch::Sender<PluginChoices>,
+    pub vitals: Arc<Vitals>,
     pub state: Mutex<State>,
     /// Not a watch channel, which wakes its waiters in a random order.
     pub changed: Notify,
@@ -178,6 +180,7 @@ impl Shared {
 pub(super) struct Seam {
     pub world: Arc<Shared>,
     pub life: u64,
+    pub gpus: SimGpus,
 }
 
 impl Seam {

@@ -32,7 +32,7 @@ async fn an_upgrade_under_a_queue_of_pods_loses_none() -> Result<()> {
     for _ in 0..20 {
         pass(2).await;
         world.terminate_agent().await?;
-        assert!(!world.node().fenced);
+        assert!(!world.node().is_fenced());
         pass(3).await;
         world.start_agent();
     }

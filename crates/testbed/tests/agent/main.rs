@@ -3,10 +3,13 @@
 
 mod changes;
 mod configs;
+mod features;
+mod health;
 mod histories;
 mod holders;
 mod manager;
 mod modes;
+mod sharing;
 
 use std::time::Duration;
 

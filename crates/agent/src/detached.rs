@@ -1,0 +1,79 @@
+//! A [`Cluster`] for the device plugin link, which has no API server. What the loop writes is only kept here.
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+use crate::{Cluster, ClusterError, Condition, LabelChanges, NodeView, PodView, StatusChange};
+
+pub struct Detached {
+    node: watch::Sender<Option<NodeView>>,
+    pods: watch::Sender<Vec<PodView>>,
+}
+
+impl Default for Detached {
+    fn default() -> Self {
+        Self { node: watch::Sender::new(Some(NodeView::default())), pods: watch::Sender::default() }
+    }
+}
+
+impl Detached {
+    fn edit(&self, change: impl FnOnce(&mut NodeView)) -> Result<(), ClusterError> {
+        self.node.send_modify(|node| change(node.get_or_insert_default()));
+        Ok(())
+    }
+}
+
+fn unavailable<T>() -> Result<T, ClusterError> {
+    Err(ClusterError { message: "the device plugin link has no API server".to_owned(), status: None })
+}
+
+#[async_trait]
+impl Cluster for Detached {
+    fn node(&self) -> watch::Receiver<Option<NodeView>> {
+        self.node.subscribe()
+    }
+
+    fn pods(&self) -> watch::Receiver<Vec<PodView>> {
+        self.pods.subscribe()
+    }
+
+    async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError> {
+        Ok(Vec::new())
+    }
+
+    async fn set_labels(
+        &self,
+        changes: &LabelChanges,
+        _: &[(&str, Option<&str>)],
+    ) -> Result<(), ClusterError> {
+        self.edit(|node| node.relabel(changes))
+    }
+
+    async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError> {
+        self.edit(|node| node.apply(change))
+    }
+
+    async fn set_taint(&self, _: &str, _: bool) -> Result<(), ClusterError> {
+        Ok(())
+    }
+
+    async fn publish_event(&self, _: &Condition, _: bool) -> Result<(), ClusterError> {
+        Ok(())
+    }
+
+    async fn evict(&self, _: &PodView) -> Result<(), ClusterError> {
+        unavailable()
+    }
+
+    async fn delete(&self, _: &PodView) -> Result<(), ClusterError> {
+        unavailable()
+    }
+
+    async fn take_reboot_turn(&self) -> Result<Vec<String>, ClusterError> {
+        unavailable()
+    }
+
+    async fn end_reboot_turn(&self) -> Result<(), ClusterError> {
+        unavailable()
+    }
+}

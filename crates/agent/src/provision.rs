@@ -1,0 +1,196 @@
+//! Puts in place what containers need before their devices are offered: CDI specs, and MPS daemons.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpuwright_api::Reason;
+use gpuwright_machine::Installation;
+use gpuwright_model::{
+    DriverFiles, GpuIndex, Holds, Inventory, MpsDaemons, Offer, PluginSettings, ResourceName, join,
+};
+use gpuwright_planner::{Handover, cdi_file, mps_daemons};
+use tokio::time::Instant;
+
+use crate::report::Finding;
+
+/// Files come late or are deleted with no word to us.
+const RECHECK: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(1);
+const MPS_PERIOD: Duration = Duration::from_secs(4);
+
+/// One preparation: for what, when, and how it went.
+struct Attempt {
+    /// Without files, and with the driver's version.
+    subject: (Handover, String),
+    at: Instant,
+    outcome: Result<Arc<Handover>, String>,
+}
+
+pub(crate) struct Provision {
+    installation: Arc<dyn Installation>,
+    /// The last that worked, and the last that failed.
+    attempts: [Option<Attempt>; 2],
+    /// `None` on a node that has never served.
+    pub daemons: Option<MpsDaemons>,
+    answers: BTreeMap<ResourceName, Result<Option<MpsDaemons>, String>>,
+    asked_at: Instant,
+    /// Whether a GPU was waiting to join or leave MPS.
+    is_moving: bool,
+}
+
+impl Provision {
+    pub fn new(installation: Arc<dyn Installation>, daemons: Option<MpsDaemons>) -> Self {
+        Self {
+            installation,
+            attempts: [None, None],
+            daemons,
+            answers: BTreeMap::new(),
+            asked_at: Instant::now(),
+            is_moving: false,
+        }
+    }
+
+    /// The last that worked.
+    pub fn handover(&self) -> Arc<Handover> {
+        self.attempts[0].as_ref().and_then(|attempt| attempt.outcome.clone().ok()).unwrap_or_default()
+    }
+
+    pub fn prepare(
+        &mut self,
+        inventory: &Inventory,
+        settings: &PluginSettings,
+        holds: &Holds,
+    ) -> Result<(), String> {
+        let subject = (
+            Handover::new(inventory, settings.clone(), DriverFiles::default()),
+            inventory.driver_version.clone(),
+        );
+        let mut recent = self
+            .attempts
+            .iter()
+            .rev()
+            .zip([RETRY, RECHECK])
+            .filter_map(|(attempt, age)| attempt.as_ref().filter(|it| it.at.elapsed() < age));
+        if let Some(attempt) = recent.find(|attempt| attempt.subject == subject) {
+            return attempt.outcome.clone().map(drop);
+        }
+        let outcome = self.write(inventory, settings, holds).map(Arc::new);
+        self.attempts[usize::from(outcome.is_err())] =
+            Some(Attempt { subject, at: Instant::now(), outcome: outcome.clone() });
+        outcome.map(drop)
+    }
+
+    fn write(
+        &self,
+        inventory: &Inventory,
+        settings: &PluginSettings,
+        holds: &Holds,
+    ) -> Result<Handover, String> {
+        let handover =
+            Handover::new(inventory, settings.clone(), self.installation.files(inventory, settings)?);
+        if settings.uses_cdi() {
+            // A container that restarts asks for the name that it was first given.
+            let before = self.installation.read_cdi(&cdi_file("gpu")).unwrap_or_default();
+            let names: BTreeSet<_> = before["devices"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|device| device["name"].as_str())
+                .collect();
+            for (file, spec) in
+                handover.cdi_specs(inventory, |device, name| holds.is_held(device) && names.contains(name))
+            {
+                if self.installation.read_cdi(&file).as_ref() != Some(&spec) {
+                    self.installation.write_cdi(&file, &spec)?;
+                }
+            }
+        }
+        Ok(handover)
+    }
+
+    /// Asks the daemons that should run, and those of ours that still do, whether they answer.
+    pub async fn ask_mps(&mut self) {
+        let lingering =
+            self.answers.iter().filter(|(_, answer)| matches!(answer, Ok(Some(_)))).map(|(name, _)| name);
+        let resources: BTreeSet<_> =
+            self.daemons.iter().flat_map(MpsDaemons::keys).chain(lingering).cloned().collect();
+        if self.answers.keys().eq(&resources)
+            && self.asked_at.elapsed() < if self.is_moving { RETRY / 2 } else { MPS_PERIOD }
+        {
+            return;
+        }
+        let handover = self.handover();
+        self.answers.clear();
+        for resource in resources {
+            let answer = self.installation.ask_mps(&handover.settings, &resource).await;
+            self.answers.insert(resource, answer);
+        }
+        self.asked_at = Instant::now();
+    }
+
+    /// Keeps new pods from the devices that they could not use yet.
+    pub fn restrain(
+        &mut self,
+        offer: &mut Offer,
+        inventory: &Inventory,
+        settings: &PluginSettings,
+        holds: &Holds,
+    ) -> Option<Finding> {
+        let (handover, scheme) = (self.handover(), settings.scheme());
+        let is_current = handover.settings == *settings;
+        offer
+            .resources
+            .values_mut()
+            .flatten()
+            .for_each(|device| device.outgoing |= !is_current || !handover.covers(&device.id));
+
+        // Replicas that are held at our first start belong to whoever ran MPS before us.
+        let takes_over = holds.claims().all(|(_, id)| id.is_replica());
+        let before = self.daemons.take().unwrap_or_else(|| {
+            if takes_over {
+                mps_daemons(inventory, &scheme, &Holds::default(), &MpsDaemons::new(), offer)
+            } else {
+                MpsDaemons::new()
+            }
+        });
+        let daemons = self.daemons.insert(mps_daemons(inventory, &scheme, holds, &before, offer));
+        let told = if daemons.is_empty() && before.is_empty() {
+            Ok(())
+        } else {
+            self.installation.want_mps(settings, daemons)
+        };
+        let (mut waiting, mut causes) = (BTreeSet::<GpuIndex>::new(), BTreeSet::new());
+        for gpu in &inventory.gpus {
+            let serving = |all: &MpsDaemons| {
+                all.iter()
+                    .find(|(_, daemon)| daemon.gpus.contains_key(&gpu.uuid))
+                    .map(|(name, _)| name.clone())
+            };
+            let wanted = serving(daemons);
+            let is_settled = match wanted.as_ref().map(|name| self.answers.get(name)) {
+                Some(Some(Ok(applied))) => applied.as_ref().is_none_or(|applied| serving(applied) == wanted),
+                Some(Some(Err(cause))) => {
+                    causes.insert(told.as_ref().err().unwrap_or(cause));
+                    false
+                }
+                Some(None) => false,
+                None => self.answers.values().flatten().flatten().all(|applied| serving(applied).is_none()),
+            };
+            waiting.extend((!is_settled).then_some(gpu.index));
+        }
+        offer
+            .resources
+            .values_mut()
+            .flatten()
+            .for_each(|device| device.outgoing |= waiting.contains(&device.gpu));
+        self.is_moving = !waiting.is_empty();
+        let causes: String = causes.iter().map(|cause| format!(": {cause}")).collect();
+        self.is_moving.then(|| {
+            Finding::new(
+                Reason::WaitingForMps,
+                format!("GPU {} waits for the MPS control daemon{causes}", join(waiting)),
+            )
+        })
+    }
+}

@@ -1,0 +1,181 @@
+//! What the agent tells probes and Prometheus.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use gpuwright_api::{MigState, Reason};
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::{Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::ledger::Ledger;
+use crate::lock;
+
+/// A look at the GPUs ends a pass at least this often, even when every call runs into the default deadline.
+const LONGEST_SILENCE: Duration = Duration::from_secs(600);
+const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
+const MOST_CONNECTIONS: usize = 32;
+
+type By<M, const N: usize> = Family<[(&'static str, String); N], M>;
+
+pub struct Vitals {
+    registry: Registry,
+    devices: By<Gauge, 2>,
+    state: By<Gauge, 2>,
+    waits: By<Counter, 1>,
+    failures: By<Counter, 1>,
+    xids: By<Counter, 2>,
+    convergence: Histogram,
+    pulse: Mutex<Pulse>,
+}
+
+struct Pulse {
+    at: Instant,
+    /// Why the kubelet does not have our lists.
+    unready: Option<String>,
+    reason: Option<Reason>,
+    /// When the node stopped being as declared.
+    astray_since: Option<Instant>,
+}
+
+impl Default for Vitals {
+    fn default() -> Self {
+        let pulse = Pulse {
+            at: Instant::now(),
+            unready: Some("starting".to_owned()),
+            reason: None,
+            astray_since: None,
+        };
+        let mut vitals = Self {
+            registry: Registry::with_prefix("gpuwright"),
+            devices: By::default(),
+            state: By::default(),
+            waits: By::default(),
+            failures: By::default(),
+            xids: By::default(),
+            convergence: Histogram::new(exponential_buckets(0.05, 3.0, 12)),
+            pulse: Mutex::new(pulse),
+        };
+        let registry = &mut vitals.registry;
+        registry.register("devices", "Devices that are listed to the kubelet", vitals.devices.clone());
+        registry.register(
+            "state",
+            "1 for the present reason of the GPUsConfigured condition",
+            vitals.state.clone(),
+        );
+        registry.register("waits", "Times that a pending reason began", vitals.waits.clone());
+        registry.register("failures", "Times that a failed reason began", vitals.failures.clone());
+        registry.register("xids", "Xid errors, ignored ones included", vitals.xids.clone());
+        registry.register(
+            "convergence_seconds",
+            "From first differing from the wish to success",
+            vitals.convergence.clone(),
+        );
+        vitals
+    }
+}
+
+impl Vitals {
+    pub(crate) fn beat(&self, unready: Option<String>, ledger: Option<&Ledger>) {
+        let mut pulse = lock(&self.pulse);
+        (pulse.at, pulse.unready) = (Instant::now(), unready);
+        for (name, resource) in ledger.iter().flat_map(|ledger| &ledger.resources) {
+            let healthy = resource.healthy().len();
+            for (health, count) in [("healthy", healthy), ("unhealthy", resource.capacity() - healthy)] {
+                self.devices
+                    .get_or_create(&[("resource", name.to_string()), ("health", health.to_owned())])
+                    .set(count.try_into().unwrap_or(i64::MAX));
+            }
+        }
+    }
+
+    pub(crate) fn note_reason(&self, reason: Reason) {
+        let mut pulse = lock(&self.pulse);
+        if pulse.reason.replace(reason) == Some(reason) {
+            return;
+        }
+        let label = ("reason", reason.as_str().to_owned());
+        self.state.clear();
+        self.state.get_or_create(&[("state", reason.state().as_str().to_owned()), label.clone()]).set(1);
+        let counter = match reason.state() {
+            MigState::Success => {
+                return pulse
+                    .astray_since
+                    .take()
+                    .map_or((), |since| self.convergence.observe(since.elapsed().as_secs_f64()));
+            }
+            MigState::Failed => &self.failures,
+            MigState::Pending | MigState::Rebooting => &self.waits,
+        };
+        pulse.astray_since.get_or_insert_with(Instant::now);
+        counter.get_or_create(&[label]).inc();
+    }
+
+    pub(crate) fn note_xid(&self, xid: &gpuwright_model::Xid) {
+        tracing::warn!("Xid {} on {}", xid.code, xid.gpu);
+        self.xids.get_or_create(&[("gpu", xid.gpu.to_string()), ("xid", xid.code.to_string())]).inc();
+    }
+
+    /// The status and the body for a path.
+    pub fn answer(&self, path: &str) -> (u16, String) {
+        let pulse = lock(&self.pulse);
+        let problem = match path {
+            "/healthz" => (pulse.at.elapsed() > LONGEST_SILENCE).then(|| "the loop has stalled".to_owned()),
+            "/readyz" => pulse.unready.clone(),
+            "/metrics" => {
+                let mut text = String::new();
+                return prometheus_client::encoding::text::encode(&mut text, &self.registry)
+                    .map_or((500, String::new()), |()| (200, text));
+            }
+            _ => return (404, "there are /healthz, /readyz and /metrics\n".to_owned()),
+        };
+        problem.map_or((200, "ok\n".to_owned()), |problem| (503, problem + "\n"))
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let mut connections = JoinSet::new();
+        loop {
+            while connections.try_join_next().is_some()
+                || (connections.len() >= MOST_CONNECTIONS && connections.join_next().await.is_some())
+            {
+            }
+            let Ok((stream, _)) = listener.accept().await else {
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let vitals = self.clone();
+            let service = hyper::service::service_fn(move |request| {
+                std::future::ready(Ok::<_, Infallible>(vitals.respond(request.uri().path())))
+            });
+            let connection = hyper::server::conn::http1::Builder::new()
+                .keep_alive(false)
+                .serve_connection(TokioIo::new(stream), service);
+            connections.spawn(timeout(REQUEST_DEADLINE, connection));
+        }
+    }
+
+    fn respond(&self, path: &str) -> Response<Full<Bytes>> {
+        let (status, body) = self.answer(path);
+        let kind = if path == "/metrics" {
+            "application/openmetrics-text; version=1.0.0; charset=utf-8"
+        } else {
+            "text/plain; charset=utf-8"
+        };
+        let mut response = Response::new(Full::from(body));
+        *response.status_mut() = StatusCode::from_u16(status).unwrap_or_default();
+        response
+            .headers_mut()
+            .insert(hyper::header::CONTENT_TYPE, hyper::header::HeaderValue::from_static(kind));
+        response
+    }
+}

@@ -1,0 +1,91 @@
+//! The seam to the node's file system: the driver's files, CDI specs, and the MPS folder.
+
+use std::fs;
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use gpuwright_model::{DriverFiles, Inventory, MpsDaemons, PluginSettings, ResourceName};
+use serde_json::Value;
+
+use crate::{MpsFolder, Roots, below, files, replace_file};
+
+#[async_trait]
+pub trait Installation: Send + Sync {
+    /// Looks only for what `settings` need.
+    fn files(&self, inventory: &Inventory, settings: &PluginSettings) -> Result<DriverFiles, String>;
+
+    fn read_cdi(&self, file: &str) -> Option<Value>;
+
+    fn write_cdi(&self, file: &str, spec: &Value) -> Result<(), String>;
+
+    /// The machine's product name.
+    fn machine_name(&self, settings: &PluginSettings) -> Option<String>;
+
+    /// Tells `gpuwright mps` which daemons to run.
+    fn want_mps(&self, settings: &PluginSettings, daemons: &MpsDaemons) -> Result<(), String>;
+
+    /// Fails unless the daemon of a resource answers. If `gpuwright mps` runs it, returns what that has set up.
+    async fn ask_mps(
+        &self,
+        settings: &PluginSettings,
+        resource: &ResourceName,
+    ) -> Result<Option<MpsDaemons>, String>;
+}
+
+pub struct HostInstallation {
+    /// `None` for a simulated machine that has no driver root.
+    pub roots: Option<Roots>,
+    /// Where the host's root is, if we can see it.
+    pub host: Option<PathBuf>,
+    pub cdi_folder: PathBuf,
+    /// The MPS root as we see it, if that is not below `host`.
+    pub mps_folder: Option<PathBuf>,
+}
+
+impl HostInstallation {
+    fn mps(&self, settings: &PluginSettings) -> MpsFolder {
+        let usual =
+            || self.host.as_ref().map_or(settings.mps_root(), |host| below(host, settings.mps_root()));
+        MpsFolder { path: self.mps_folder.clone().unwrap_or_else(usual), roots: self.roots.clone() }
+    }
+}
+
+#[async_trait]
+impl Installation for HostInstallation {
+    fn files(&self, inventory: &Inventory, settings: &PluginSettings) -> Result<DriverFiles, String> {
+        self.roots.as_ref().map_or(Ok(DriverFiles::default()), |roots| {
+            files::find(roots, self.host.as_deref(), inventory, settings)
+        })
+    }
+
+    fn read_cdi(&self, file: &str) -> Option<Value> {
+        serde_json::from_slice(&fs::read(self.cdi_folder.join(file)).ok()?).ok()
+    }
+
+    fn write_cdi(&self, file: &str, spec: &Value) -> Result<(), String> {
+        let path = self.cdi_folder.join(file);
+        let written = fs::create_dir_all(&self.cdi_folder)
+            .and_then(|()| replace_file(&path, spec.to_string().as_bytes()));
+        written.map_err(|error| {
+            format!("cannot write {}: {error}; mount the host's CDI folder, or set --cdi-dir", path.display())
+        })
+    }
+
+    fn machine_name(&self, settings: &PluginSettings) -> Option<String> {
+        let usual = || Some(self.roots.as_ref()?.sys().join("class/dmi/id/product_name"));
+        fs::read_to_string(settings.machine_type_file.clone().or_else(usual)?).ok()
+    }
+
+    fn want_mps(&self, settings: &PluginSettings, daemons: &MpsDaemons) -> Result<(), String> {
+        self.mps(settings).write(MpsFolder::WANTED, daemons)
+    }
+
+    async fn ask_mps(
+        &self,
+        settings: &PluginSettings,
+        resource: &ResourceName,
+    ) -> Result<Option<MpsDaemons>, String> {
+        let folder = self.mps(settings);
+        folder.probe(resource).await.map(|()| folder.read(MpsFolder::APPLIED))
+    }
+}

@@ -1,0 +1,208 @@
+//! The settings of NVIDIA's device plugin and feature discovery, from flags or from their config file.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ResourceName;
+
+macro_rules! keywords {
+    ($(#[$doc:meta])* $name:ident, $what:literal { $($(#[$about:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum $name {
+            $($(#[$about])* #[serde(rename = $word)] $variant,)*
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err(format!("{text:?} is not {}; use one of {}", $what, [$($word),*].join(", "))),
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(match self { $(Self::$variant => $word,)* })
+            }
+        }
+    };
+}
+
+keywords! {
+    /// How MIG devices are named as resources.
+    MigStrategy, "a MIG strategy" {
+        /// Every GPU is one `nvidia.com/gpu`, whatever its mode.
+        None = "none",
+        /// All MIG devices are alike, and each is one `nvidia.com/gpu`.
+        Single = "single",
+        /// Each MIG device is one `nvidia.com/mig-<profile>`.
+        #[default]
+        Mixed = "mixed",
+    }
+}
+
+keywords! {
+    /// How the container runtime is told a container's devices.
+    ListStrategy, "a device list strategy" {
+        #[default]
+        Envvar = "envvar",
+        VolumeMounts = "volume-mounts",
+        CdiAnnotations = "cdi-annotations",
+        CdiCri = "cdi-cri",
+    }
+}
+
+keywords! {
+    IdStrategy, "a device ID strategy" {
+        #[default]
+        Uuid = "uuid",
+        Index = "index",
+    }
+}
+
+keywords! {
+    /// Whether a new replica goes on the least used device or on the most used.
+    ReplicaPolicy, "an allocation policy" {
+        #[default]
+        Distributed = "distributed",
+        Packed = "packed",
+    }
+}
+
+keywords! {
+    SharingMethod, "a way of sharing" {
+        #[default]
+        TimeSlicing = "time-slicing",
+        Mps = "mps",
+    }
+}
+
+keywords! {
+    /// What to do when no label and no default chooses a key of the ConfigMap.
+    Fallback, "a fallback strategy" {
+        /// The key `default`.
+        Named = "named",
+        /// The only key.
+        Single = "single",
+        /// No config at all.
+        #[default]
+        Empty = "empty",
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sharing {
+    pub method: SharingMethod,
+    /// Offer shared resources as `<name>.shared`.
+    pub rename: bool,
+    pub one_per_request: bool,
+    /// Each is 2 or more.
+    pub replicas: BTreeMap<ResourceName, u32>,
+}
+
+/// How devices become resources.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Scheme {
+    pub strategy: MigStrategy,
+    pub sharing: Sharing,
+}
+
+impl From<MigStrategy> for Scheme {
+    fn from(strategy: MigStrategy) -> Self {
+        Self { strategy, sharing: Sharing::default() }
+    }
+}
+
+impl Scheme {
+    /// The name under which a resource is offered, and its number of replicas if it is shared.
+    pub fn share(&self, resource: &ResourceName) -> (ResourceName, Option<u32>) {
+        match self.sharing.replicas.get(resource).copied() {
+            Some(replicas) if self.sharing.rename => {
+                (ResourceName::new(format!("{resource}.shared")), Some(replicas))
+            }
+            replicas => (resource.clone(), replicas),
+        }
+    }
+
+    /// The resource that MPS serves, under its offered name, and its replicas.
+    pub fn mps(&self) -> Option<(ResourceName, u32)> {
+        let (name, replicas) = self.share(&ResourceName::gpu());
+        Some((name, replicas.filter(|_| self.sharing.method == SharingMethod::Mps)?))
+    }
+}
+
+macro_rules! settings {
+    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {
+        /// `None` is a setting that this source leaves to the next.
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct PluginSettings {
+            $($(#[$doc])* #[serde(skip_serializing_if = "Option::is_none")] pub $name: Option<$type>,)*
+        }
+
+        impl PluginSettings {
+            pub fn or(&self, next: &Self) -> Self {
+                Self { $($name: self.$name.clone().or_else(|| next.$name.clone()),)* }
+            }
+        }
+    };
+}
+
+settings! {
+    mig_strategy: MigStrategy,
+    sharing: Sharing,
+    fail_on_init_error: bool,
+    /// On the host, as are the next three.
+    driver_root: PathBuf,
+    dev_root: PathBuf,
+    hook_path: PathBuf,
+    mps_root: PathBuf,
+    container_driver_root: PathBuf,
+    pass_device_specs: bool,
+    list_strategies: Vec<ListStrategy>,
+    id_strategy: IdStrategy,
+    replica_policy: ReplicaPolicy,
+    annotation_prefix: String,
+    disabled_hooks: Vec<String>,
+    gdrcopy: bool,
+    gds: bool,
+    mofed: bool,
+    /// Whether containers get IMEX channel 0, the only one that can be asked for.
+    imex_channel: bool,
+    imex_required: bool,
+    oneshot: bool,
+    no_timestamp: bool,
+    /// `Duration::MAX` is for ever.
+    sleep_interval: Duration,
+    output_file: String,
+    machine_type_file: PathBuf,
+    use_node_feature_api: bool,
+}
+
+impl PluginSettings {
+    pub fn scheme(&self) -> Scheme {
+        Scheme {
+            strategy: self.mig_strategy.unwrap_or_default(),
+            sharing: self.sharing.clone().unwrap_or_default(),
+        }
+    }
+
+    pub fn lists_by(&self, strategy: ListStrategy) -> bool {
+        self.list_strategies.as_deref().unwrap_or(&[ListStrategy::Envvar]).contains(&strategy)
+    }
+
+    pub fn uses_cdi(&self) -> bool {
+        self.lists_by(ListStrategy::CdiAnnotations) || self.lists_by(ListStrategy::CdiCri)
+    }
+
+    pub fn mps_root(&self) -> PathBuf {
+        self.mps_root.clone().unwrap_or("/run/nvidia/mps".into())
+    }
+}
