@@ -179,7 +179,9 @@ impl Publisher {
         let about = report.config.as_deref().or(node.label(MIG_CONFIG_LABEL).filter(|name| name.is_empty()));
         let provided = (report.state() == MigState::Success).then_some((MIG_CONFIG_LABEL, about));
         let result = self.cluster.set_labels(&labels, provided.as_slice()).await;
-        self.succeeded(result)
+        let is_overtaken =
+            provided.is_some() && result.as_ref().is_err_and(|error| error.status == Some(422));
+        !is_overtaken && self.succeeded(result)
     }
 
     /// `success` is the last thing written and the first thing taken back. Returns whether all was written.

@@ -64,7 +64,10 @@ impl Agent {
         notes.extend(self.clients.note());
         notes.extend(offering.notes.clone());
         // A GPU that has a job stands in the inventory as it was before.
-        let features = (self.settings.feature_labels && self.hardware.busy().is_empty()).then(|| {
+        let features = (self.plugin.is_some()
+            && self.settings.feature_labels
+            && self.hardware.busy().is_empty())
+        .then(|| {
             let machine = self.seams.installation.machine_name(&offering.settings);
             gpuwright_planner::labels(
                 inventory,

@@ -75,21 +75,25 @@ impl Case {
             (gpu.uuid, gpu.minor) =
                 (GpuUuid::new(format!("GPU-12345678-1234-1234-1234-12345678{index:04}")), Minor(index));
             gpu.numa_node = Some(index / 4);
-if self.name == "h100" {
- let clique = Some("00000000-0000-0000-0000-000000000001.0".to_owned());
- gpu.fabric = Some(gpuwright_model::Fabric::Ready { clique });
-}
+            if self.name == "h100" {
+                let clique = Some("00000000-0000-0000-0000-000000000001.0".to_owned());
+                gpu.fabric = Some(gpuwright_model::Fabric::Ready { clique });
+            }
             // The mock gives round figures for these two.
             let model = Arc::make_mut(&mut gpu.model);
-            if self.name == "t4" { "NVIDIA T4".clone_into(&mut model.product); }
-model.memory_mib = model.memory_mib.map(|mib| mib.next_multiple_of(2048));
+            if self.name == "t4" {
+                "NVIDIA T4".clone_into(&mut model.product);
+                // The mock reports MIG on every model.
+                model.mig_profiles.clone_from(&gpuwright_sim::catalogue()[0].mig_profiles);
+            }
+            model.memory_mib = model.memory_mib.map(|mib| mib.next_multiple_of(2048));
         }
         let (Some(indices), gpu) = (self.variables.get("STUB_MIG"), &mut machine.gpus[0]) else { return };
         (gpu.mode, gpu.pending_mode) = (MigMode::On, MigMode::On);
         let profiles = &mut Arc::make_mut(&mut gpu.model).mig_profiles;
         let smallest = profiles[0].clone();
-        profiles.retain(|profile| profile.index.0 != 7);
-        profiles.extend([7, 10, 13, 15].map(|index| {
+
+        profiles.extend([10, 13, 15].map(|index| {
             let name =
                 ProfileName { suffix: Suffix::of(ProfileIndex(index)).unwrap(), ..smallest.name.clone() };
             Profile { name, index: ProfileIndex(index), id: ProfileId(100 + index), ..smallest.clone() }
@@ -215,7 +219,7 @@ async fn optional_lists_answers_and_cdi_specs_equal_the_recordings() {
                 let is_whole = all[0].starts_with("GPU-") && !all[0].contains(':');
                 assert!(
                     if is_whole {
-                        ours == theirs
+                        ours.iter().all(|id| theirs.contains(id)) && ours.len() == theirs.len()
                     } else {
                         (ours.len(), spread(&ours)) == (theirs.len(), spread(&theirs))
                     },

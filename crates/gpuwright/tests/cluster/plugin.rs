@@ -201,8 +201,12 @@ fn through_cdi_a_program_in_a_pod_sees_only_its_device_and_a_cordon_lets_a_reset
         cluster.machine(|machine| {
             machine.xids.push(gpuwright_sim::Xid { gpu: index, code: 119, instance: None })
         });
-        let node = cluster.node_until("the fault", |node| node.count("nvidia.com/mig-3g.40gb") == 1).await?;
-        assert!(node.health.is_some_and(|health| health.message.contains("Xid 119")));
+        let node = cluster
+            .node_until("the fault", |node| {
+                node.health.as_ref().is_some_and(|health| health.message.contains("Xid 119"))
+            })
+            .await?;
+        assert_eq!(node.count("nvidia.com/mig-3g.40gb"), 1);
         assert!(
             get("127.0.0.1:9402", "/metrics").await?.contains("xid=\"119\"} 1")
                 && get("127.0.0.1:9402", "/readyz").await?.starts_with("HTTP/1.1 200")

@@ -3,6 +3,10 @@ use gpuwright_agent::NodeView;
 use super::sharing::{serving, sliced};
 use super::*;
 
+async fn labelled(world: World) -> Result<NodeView> {
+    world.node_until("the labels", |node| label(node, "gpu.count").is_some()).await
+}
+
 fn label<'a>(node: &'a NodeView, name: &str) -> Option<&'a str> {
     node.label(&format!("nvidia.com/{name}"))
 }
@@ -51,7 +55,7 @@ async fn a_layout_that_single_cannot_name_is_labelled_invalid_until_either_is_co
 async fn mixed_models_get_the_weakest_ones_labels_in_either_order() -> Result<()> {
     let mut all = Vec::new();
     for gpus in ["v100-sxm2-16gb,a10g,l40s", "l40s,a10g,v100-sxm2-16gb"] {
-        let mut node = serving(gpus, "").await?.node();
+        let mut node = labelled(serving(gpus, "").await?).await?;
         assert_eq!(
             (node.offer().as_str(), node.label("gpuwright.dev/mixed-models")),
             ("gpu=3", Some("true"))
@@ -69,7 +73,7 @@ async fn mixed_models_get_the_weakest_ones_labels_in_either_order() -> Result<()
 
 #[tokio::test(start_paused = true)]
 async fn a_gpu_with_unified_memory_is_shared_and_gets_no_memory_label() -> Result<()> {
-    let node = serving("gb10", &sliced(4)).await?.node();
+    let node = labelled(serving("gb10", &sliced(4)).await?).await?;
     assert_eq!(
         (node.offer().as_str(), label(&node, "gpu.memory"), label(&node, "gpu.count")),
         ("gpu=4", None, Some("1"))
