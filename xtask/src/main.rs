@@ -17,10 +17,21 @@ enum Task {
     Demo,
     /// Check the format, run the linters, and run every test
     Test,
-    /// Measure the agent on the real cluster: [--changes N] [--seed N]
+    /// Measure on the real cluster: [footprint] [idle] [churn] [operator] [--nodes N] [--changes N] [--seed N]
     Bench {
         #[arg(allow_hyphen_values = true)]
         flags: Vec<String>,
+    },
+    /// Build the container image as an OCI archive
+    Image {
+        #[arg(long, default_value = concat!("localhost/gpuwright:", env!("CARGO_PKG_VERSION")))]
+        name: String,
+        /// [default: gpuwright.tar in the target folder]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        /// Lay its files out in this folder instead
+        #[arg(long, value_name = "DIR", conflicts_with = "output")]
+        rootfs: Option<PathBuf>,
     },
     /// Replay one seeded history with its log, or play the seeds from SEED up to END
     History { seed: u64, end: Option<u64> },
@@ -39,8 +50,16 @@ fn main() -> Result<()> {
         Task::Bench { flags } => {
             tools.cluster()?;
             build()?;
-            run(&mut cargo("build --release --locked --package gpuwright --package gpuwright-sim-nvml"))?;
-            run(testbed("bench").arg(target().join("release/gpuwright")).args(flags))
+            run(testbed("bench").arg(release()?.join("gpuwright")).args(flags))
+        }
+        Task::Image { name, output, rootfs } => {
+            let (built, output) = (release()?, output.unwrap_or(target().join("gpuwright.tar")));
+            let files = xtask::image::files(&built.join("gpuwright"), &built.join("libnvidia_ml_sim.so"))?;
+            match rootfs {
+                Some(folder) => xtask::image::unpack(&files, &folder),
+                None => xtask::image::write(&files, "/usr/bin/gpuwright", &name, &output)
+                    .inspect(|()| println!("{name} is in {}", output.display())),
+            }
         }
         Task::History { seed, end } => {
             build()?;
@@ -52,8 +71,11 @@ fn main() -> Result<()> {
 fn test(tools: &Tools) -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("clippy --workspace --all-targets --locked -- --deny warnings"))?;
-    if let Some(shellcheck) = tools.optional("shellcheck", Tools::shellcheck)? {
+    if let Some(shellcheck) = tools.optional("shellcheck", |tools| tools.conda("shellcheck", "0.11"))? {
         run(Command::new(shellcheck).args([".ci/run", "xtask/cluster.sh"]))?;
+    }
+    if let Some(actionlint) = tools.optional("actionlint", |tools| tools.conda("actionlint", "1.7"))? {
+        run(Command::new(actionlint).arg(".github/workflows/release.yml"))?;
     }
     run(&mut cargo("test --workspace --locked"))?;
 
@@ -93,6 +115,11 @@ fn target() -> PathBuf {
 /// Returns the folder with the programs.
 fn build() -> Result<PathBuf> {
     run(&mut cargo("build --workspace --locked")).map(|()| target().join("debug"))
+}
+
+fn release() -> Result<PathBuf> {
+    run(&mut cargo("build --release --locked --package gpuwright --package gpuwright-sim-nvml"))
+        .map(|()| target().join("release"))
 }
 
 fn testbed(task: &str) -> Command {

@@ -59,14 +59,22 @@ impl Tools {
             .with_context(|| format!("{program} is missing; install the package {package}"))
     }
 
-    pub fn shellcheck(&self) -> Result<PathBuf> {
-        let prefix = self.folder.join("shellcheck");
-        let own = prefix.join("bin/shellcheck");
-        if let Some(found) = find("shellcheck").or(own.exists().then(|| own.clone())) {
+    pub fn conda(&self, program: &str, version: &str) -> Result<PathBuf> {
+        let prefix = self.folder.join(program);
+        let own = prefix.join("bin").join(program);
+        if let Some(found) = find(program).or(own.exists().then(|| own.clone())) {
             return Ok(found);
         }
         run(need("micromamba")?
-            .args(["create", "-qy", "-c", "conda-forge", "--override-channels", "shellcheck=0.11", "-p"])
+            .args([
+                "create",
+                "-qy",
+                "-c",
+                "conda-forge",
+                "--override-channels",
+                &format!("{program}={version}"),
+                "-p",
+            ])
             .arg(prefix))?;
         Ok(own)
     }

@@ -134,18 +134,22 @@ impl Clients {
         Ok(())
     }
 
+    /// The deploy labels that we may pause, with their pods' `app`.
+    fn components(&self) -> Vec<(String, Option<&'static str>)> {
+        let all = MONITORS.iter().chain(PLUGINS.iter().filter(|_| self.is_manager()));
+        all.map(|(name, app)| (format!("{DEPLOY_LABEL_PREFIX}{name}"), *app)).collect()
+    }
+
+    fn may_pause(&self, key: &str) -> bool {
+        key.starts_with(DEPLOY_LABEL_PREFIX) && self.components().iter().any(|(label, _)| label == key)
+    }
+
     /// Only `true` is paused, so an owner's `false`, or another tool's pause, is never touched.
     async fn pause_pods(&self) -> Result<(), ClientsError> {
-        let plugins = PLUGINS.iter().filter(|_| self.is_manager());
-        let components: Vec<_> = MONITORS
-            .iter()
-            .chain(plugins)
-            .map(|(name, app)| (format!("{DEPLOY_LABEL_PREFIX}{name}"), *app))
-            .collect();
+        let components = self.components();
         {
             let _turn = self.turn.lock().await;
-            self.relabel(|key| components.iter().any(|(label, _)| label == key), "true", DEPLOY_PAUSED)
-                .await?;
+            self.relabel("true", DEPLOY_PAUSED).await?;
         }
         let node = self.node();
         let must_go = |pod: &&PodView| {
@@ -188,14 +192,13 @@ impl Clients {
         Ok(())
     }
 
-    async fn relabel(
-        &self,
-        is_meant: impl Fn(&str) -> bool,
-        from: &str,
-        to: &str,
-    ) -> Result<(), ClientsError> {
-        let before: Labels =
-            self.node().labels.into_iter().filter(|(key, value)| is_meant(key) && value == from).collect();
+    async fn relabel(&self, from: &str, to: &str) -> Result<(), ClientsError> {
+        let before: Labels = self
+            .node()
+            .labels
+            .into_iter()
+            .filter(|(key, value)| value == from && self.may_pause(key))
+            .collect();
         if !before.is_empty() {
             tracing::info!("setting {} to {to}", gpuwright_model::join(before.keys()));
             let provided: Vec<_> = before.keys().map(|key| (key.as_str(), Some(from))).collect();
@@ -209,8 +212,7 @@ impl Clients {
 
     pub fn any_away(&self) -> bool {
         let saved = self.journal.get();
-        let is_paused =
-            |(key, value): (&String, &String)| key.starts_with(DEPLOY_LABEL_PREFIX) && value == DEPLOY_PAUSED;
+        let is_paused = |(key, value): (&String, &String)| value == DEPLOY_PAUSED && self.may_pause(key);
         saved.chores_due || !saved.stopped_units.is_empty() || self.node().labels.iter().any(is_paused)
     }
 
@@ -226,7 +228,7 @@ impl Clients {
             };
             outcome = outcome.and(start.await);
         }
-        outcome.and(self.relabel(|key| key.starts_with(DEPLOY_LABEL_PREFIX), DEPLOY_PAUSED, "true").await)
+        outcome.and(self.relabel(DEPLOY_PAUSED, "true").await)
     }
 
     async fn do_chores(&self) -> Result<(), ClientsError> {

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
-use gpuwright_api::{FENCE_TAINT, MIG_CONFIG_LABEL, MIG_STATE_LABEL};
+pub use gpuwright_api::client::ClusterError;
+use gpuwright_api::{FENCE_TAINT, MIG_CONFIG_LABEL, MIG_STATE_LABEL, UNREGISTERED_TAINT};
 use gpuwright_model::{PodName, ResourceName};
 use tokio::sync::watch;
 
@@ -44,20 +45,6 @@ pub trait Cluster: Send + Sync {
     async fn end_reboot_turn(&self) -> Result<(), ClusterError>;
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct ClusterError {
-    pub message: String,
-    /// The HTTP status, if the API server answered.
-    pub status: Option<u16>,
-}
-
-impl ClusterError {
-    pub fn is_forbidden(&self) -> bool {
-        self.status == Some(403)
-    }
-}
-
 pub type Labels = BTreeMap<String, String>;
 /// `None` removes a label.
 pub type LabelChanges = BTreeMap<String, Option<String>>;
@@ -72,7 +59,7 @@ pub struct NodeView {
     pub cordon: BTreeSet<String>,
     /// Their keys.
     pub taints: BTreeSet<String>,
-    /// Of the resources that we could offer.
+    /// Of the resources in NVIDIA's domain.
     pub capacity: Counts,
     pub allocatable: Counts,
     pub condition: Option<Condition>,
@@ -80,6 +67,11 @@ pub struct NodeView {
 }
 
 impl NodeView {
+    /// Until Karpenter has registered a Node, its labels are not complete.
+    pub fn is_registered(&self) -> bool {
+        !self.taints.contains(UNREGISTERED_TAINT)
+    }
+
     pub fn is_fenced(&self) -> bool {
         self.taints.contains(FENCE_TAINT)
     }
@@ -139,9 +131,9 @@ pub struct PodView {
     pub uid: String,
     pub phase: Phase,
     pub deleting: bool,
-    /// The resources of ours that any of its containers asks for.
+    /// The resources in NVIDIA's domain that any of its containers asks for.
     pub requests: BTreeSet<ResourceName>,
-    /// Its `app` label, by which NVIDIA's pods are known.
+    /// Its `app` label or the like, by which NVIDIA's pods are known.
     pub app: Option<String>,
     /// The keys of its node selector, if a DaemonSet owns it.
     pub daemon_selectors: BTreeSet<String>,

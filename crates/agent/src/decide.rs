@@ -18,6 +18,8 @@ pub(crate) enum Wish<'a> {
     /// The Node or the configs have not been read.
     Unknown,
     Unlabelled,
+    /// Partitioning is not our job here.
+    Off,
     Config {
         name: &'a str,
         configs: &'a Result<std::sync::Arc<MigConfigs>, String>,
@@ -28,6 +30,8 @@ pub(crate) struct Situation<'a> {
     pub wish: Wish<'a>,
     pub apply_edits: bool,
     pub inventory: &'a Inventory,
+    /// The same, numbered as config files count.
+    pub counted: &'a Inventory,
     pub holds: &'a Holds,
     pub saved: &'a Saved,
     pub boot_id: &'a str,
@@ -62,6 +66,7 @@ pub(crate) fn decide(situation: &Situation) -> Decision {
                 decision.fall_back(situation, gpu).unwrap_or(refused)
             }
             Some(verdict) => verdict,
+            None if matches!(situation.wish, Wish::Off) => Verdict::Unchanged,
             None => decision.fall_back(situation, gpu).unwrap_or(Verdict::Unchanged),
         };
         decision.plan.gpus.push(GpuPlan { index: gpu.index, uuid: gpu.uuid.clone(), verdict });
@@ -73,7 +78,7 @@ pub(crate) fn decide(situation: &Situation) -> Decision {
         _ if matches!(situation.wish, Wish::Unlabelled) => decision.selected = None,
         _ => {}
     }
-    if inventory.unreadable.is_empty() && !inventory.gpus.is_empty() {
+    if situation.counted.unreadable.is_empty() && !inventory.gpus.is_empty() {
         decision.reached.retain(|gpu, _| inventory.gpu(gpu).is_some());
     }
     decision
@@ -84,7 +89,7 @@ impl Decision {
         let Wish::Config { name, configs } = situation.wish else { return None };
         let compiled = configs
             .clone()
-            .and_then(|all| all.select(Some(name), situation.inventory).map_err(|e| e.to_string()));
+            .and_then(|all| all.select(Some(name), situation.counted).map_err(|e| e.to_string()));
         let mut selection =
             compiled.map_err(|cause| self.findings.push(Finding::new(Reason::InvalidConfig, cause))).ok()?;
         self.notes = std::mem::take(&mut selection.notes);

@@ -37,7 +37,7 @@ pub(crate) async fn settle(
             pod.phase == Phase::Pending
                 && !pod.deleting
                 && !pod.requests.is_disjoint(resources)
-                && !survey.has_devices(pod)
+                && !survey.has_devices(pod, resources)
         };
         let Some(pod) = pods.iter().find(is_arriving) else { return Ok(()) };
         if Instant::now() + pause > deadline {

@@ -73,10 +73,10 @@ impl Survey {
         self.checkpoint.retain(|entry| processes.is_held(&entry.device.physical()));
     }
 
-    pub fn has_devices(&self, pod: &PodView) -> bool {
+    pub fn has_devices(&self, pod: &PodView, of: &std::collections::BTreeSet<ResourceName>) -> bool {
         let in_checkpoint = |resource: &ResourceName| {
             self.checkpoint.iter().any(|held| held.pod == pod.uid && held.resource == *resource)
         };
-        pod.requests.iter().all(in_checkpoint)
+        pod.requests.intersection(of).all(in_checkpoint)
     }
 }

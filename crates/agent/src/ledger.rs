@@ -101,6 +101,7 @@ pub(crate) struct Ledger {
     pub stirred: Option<Instant>,
     pub handover: Arc<Handover>,
     pub links: Vec<Link>,
+    pub passages: gpuwright_planner::Passages,
     answers: u64,
 }
 
@@ -148,23 +149,44 @@ impl Ledger {
         for name in offer.resources.keys().chain(claimed) {
             self.resources.entry(name.clone()).or_default();
         }
+        let by_id = |name: &ResourceName| {
+            offer
+                .resources
+                .get(name)
+                .into_iter()
+                .flatten()
+                .map(|device| (&device.id, device))
+                .collect::<BTreeMap<_, _>>()
+        };
+        // A name that goes while its hardware stays needs the fence too, and until then that hardware gets no new name.
+        let mut renamed = BTreeMap::new();
         for (name, resource) in &mut self.resources {
-            let offered: BTreeMap<_, _> =
-                offer.resources.get(name).into_iter().flatten().map(|d| (&d.id, d)).collect();
+            let offered = by_id(name);
             resource.entries.retain(|id, entry| {
                 match (entry.standing, offered.contains_key(id)) {
                     (Standing::Sealed, _) if busy.contains(&entry.device.gpu) => {}
                     (Standing::Sealed, false) => return false,
                     (Standing::Sealed | Standing::Gone, true) => entry.standing = Standing::Withdrawn,
+                    (_, false) if entry.is_healthy() && offer.hardware.contains(&id.physical()) => {
+                        (entry.device.outgoing, entry.claimed) = (true, false);
+                        renamed.insert((name.clone(), id.physical()), entry.device.clone());
+                    }
                     (_, false) => entry.standing = Standing::Gone,
                     (_, true) => {}
                 }
                 true
             });
-            for (id, device) in offered {
+        }
+        for (name, resource) in &mut self.resources {
+            for (id, device) in by_id(name) {
                 let claimed = holds.is_claimed(name, id);
+                let is_in_the_way = |((old_name, _), old): (&(ResourceName, _), &OfferedDevice)| {
+                    let is_same = old.id.uuid() == id.uuid();
+                    let is_peer = is_same && old_name == name && old.id.is_replica() && id.is_replica();
+                    old.gpu == device.gpu && !is_peer && (is_same || !old.is_mig || !device.is_mig)
+                };
                 // A held device is always Healthy, or a restarting kubelet would kill its pod.
-                let serves = claimed || !device.outgoing;
+                let serves = claimed || !(device.outgoing || renamed.iter().any(is_in_the_way));
                 if !serves && !resource.entries.contains_key(id) {
                     continue;
                 }
@@ -232,6 +254,9 @@ impl Ledger {
         required: &[DeviceId],
         size: usize,
     ) -> Vec<DeviceId> {
+        if let Some(chosen) = self.passages.prefer(resource, available, required, size) {
+            return chosen;
+        }
         let Some(own) = self.resources.get(resource) else { return Vec::new() };
         let free: HashSet<_> = available.iter().collect();
         let mut taken = Vec::new();
@@ -275,7 +300,7 @@ impl Ledger {
             match entries.get(id).map(|entry| entry.standing) {
                 Some(Standing::Healthy | Standing::Withdrawn) => {}
                 Some(Standing::Sealed) => {
-                    return Err(refuse(format!("the GPU of device {id} is being repartitioned")));
+                    return Err(refuse(format!("the GPU of device {id} is being changed")));
                 }
                 Some(Standing::Gone) | None => {
                     return Err(refuse(format!("invalid request: unknown device: {id}")));
@@ -285,7 +310,10 @@ impl Ledger {
         self.answers += 1;
         let unique =
             Uuid::new_v5(&Uuid::nil(), format!("{:?} {}", SystemTime::now(), self.answers).as_bytes());
-        let edits = self.handover.answer(resource, devices, &unique.to_string()).map_err(refuse)?;
+        let edits = match self.passages.answer(resource, devices) {
+            Some(edits) => edits,
+            None => self.handover.answer(resource, devices, &unique.to_string()).map_err(refuse)?,
+        };
         let mut is_revived = false;
         for id in devices {
             entries.entry(id.clone()).and_modify(|entry| {
@@ -318,7 +346,7 @@ mod tests {
         };
         let offer = Offer {
             resources: [(ResourceName::gpu(), devices.chars().map(device).collect())].into(),
-            mismatch: None,
+            ..Offer::default()
         };
         let mut holds = Holds::default();
         claimed

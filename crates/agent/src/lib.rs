@@ -17,13 +17,17 @@ mod kubernetes;
 mod ledger;
 mod observe;
 mod offering;
+mod orders;
+mod passthrough;
 mod plugin;
 mod provision;
 mod publish;
+mod rebind;
 mod reboot;
 mod reconcile;
 mod report;
 mod saved;
+mod sweep;
 mod vitals;
 mod work;
 
@@ -34,8 +38,8 @@ use async_trait::async_trait;
 use gpuwright_formats::mig::MigConfigs;
 use gpuwright_formats::plugin::PluginConfigs;
 use gpuwright_kubelet::Kubelet;
-use gpuwright_machine::{Gpus, Installation, Power, Services};
-use gpuwright_model::{Fallback, MigStrategy, PluginSettings};
+use gpuwright_machine::{Gpus, Installation, Pci, Power, Services, Validator};
+use gpuwright_model::{Fallback, MigStrategy, NodePolicy, PluginSettings};
 use tokio::sync::watch;
 
 pub use clients::HostClients;
@@ -45,10 +49,11 @@ pub use cluster::{
 pub use config_file::{watch_config_file, watch_plugin_config};
 pub use detached::Detached;
 pub use health::HealthChecks;
-pub use kubernetes::{ConnectError, Kubernetes, NodeFeatures, NodeStore, RebootTurns};
+pub use kubernetes::{ConnectError, Kubernetes, NodeFeatures, NodeStore, RebootTurns, as_policy_names};
 pub use observe::observe;
 pub use reconcile::run;
 pub use saved::{FileStore, MemoryStore, Store};
+pub use sweep::restore_cards;
 pub use vitals::Vitals;
 
 /// The MIG configs as last read, or why they cannot be. `None` until the first read.
@@ -62,12 +67,24 @@ pub fn no_plugin_config() -> PluginChoices {
     Some(Ok(Arc::new(PluginConfigs::One(Box::new(Ok(Default::default()))))))
 }
 
+/// The operator's policy for nodes. `None` until the first read.
+pub type Policy = Option<Arc<NodePolicy>>;
+
+/// For an agent that no operator runs.
+pub fn fixed_policy(policy: NodePolicy) -> watch::Receiver<Policy> {
+    watch::channel(Some(Arc::new(policy))).1
+}
+
 /// Everything outside the loop.
 #[derive(Clone)]
 pub struct Seams {
     pub gpus: Arc<dyn Gpus>,
     pub cluster: Arc<dyn Cluster>,
     pub duty: Duty,
+    /// `None` for the links, which pass nothing through.
+    pub pci: Option<Arc<dyn Pci>>,
+    pub validator: Option<Arc<Validator>>,
+    pub policy: watch::Receiver<Policy>,
     pub configs: watch::Receiver<Configs>,
     pub plugin_configs: watch::Receiver<PluginChoices>,
     pub installation: Arc<dyn Installation>,
@@ -110,6 +127,8 @@ pub struct Settings {
     pub plugin_default: Option<String>,
     pub plugin_fallbacks: Vec<Fallback>,
     pub feature_labels: bool,
+    /// The OS and kernel facts to publish. With these the agent also says whether there is a GPU, and idles if not.
+    pub facts: Option<Labels>,
     pub health_checks: HealthChecks,
     /// How long a device stays out after an Xid that needs no reset.
     pub probation: Duration,
@@ -136,6 +155,7 @@ impl Default for Settings {
             plugin_default: None,
             plugin_fallbacks: vec![Fallback::Named, Fallback::Single, Fallback::Empty],
             feature_labels: true,
+            facts: None,
             health_checks: HealthChecks::default(),
             probation: Duration::from_secs(60),
             simulated: false,

@@ -65,6 +65,7 @@ fn account(
         wish,
         apply_edits: true,
         inventory,
+        counted: inventory,
         holds,
         saved: &Saved::default(),
         boot_id: "",

@@ -140,10 +140,13 @@ impl Plugin {
     async fn compare(&self) -> Acknowledgement {
         let answer = self.kubelet.allocatable().await;
         let mut seen = Acknowledgement {
-            on_offer: answer
-                .as_ref()
-                .ok()
-                .map(|all| all.values().flatten().map(DeviceId::physical).collect()),
+            on_offer: answer.as_ref().ok().map(|all| {
+                all.iter()
+                    .filter(|(name, _)| name.is_nvidias())
+                    .flat_map(|(_, ids)| ids)
+                    .map(DeviceId::physical)
+                    .collect()
+            }),
             problem: answer.as_ref().err().map(KubeletError::to_string),
             ..Acknowledgement::default()
         };

@@ -9,7 +9,7 @@ use gpuwright_machine::Installation;
 use gpuwright_model::{
     DriverFiles, GpuIndex, Holds, Inventory, MpsDaemons, Offer, PluginSettings, ResourceName, join,
 };
-use gpuwright_planner::{Handover, cdi_file, mps_daemons};
+use gpuwright_planner::{Handover, Passages, cdi_file, mps_daemons};
 use tokio::time::Instant;
 
 use crate::report::Finding;
@@ -107,6 +107,18 @@ impl Provision {
             }
         }
         Ok(handover)
+    }
+
+    /// Kata's devices are not offered before their CDI specs are there.
+    pub fn prepare_passages(&self, passages: &Passages, offer: &mut Offer) -> Option<Finding> {
+        let is_stale = |(file, spec): &(String, _)| self.installation.read_cdi(file).as_ref() != Some(spec);
+        let cause = passages
+            .cdi_specs()
+            .into_iter()
+            .filter(is_stale)
+            .find_map(|(file, spec)| self.installation.write_cdi(&file, &spec).err())?;
+        offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
+        Some(Finding::new(Reason::DriverFilesMissing, cause))
     }
 
     /// Asks the daemons that should run, and those of ours that still do, whether they answer.

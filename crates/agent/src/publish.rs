@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL, MigState, SIMULATED_LABEL};
+use gpuwright_model::ResourceName;
 use gpuwright_planner::{TIMESTAMP_LABEL, is_feature_label};
 use tokio::task::JoinSet;
 
 use crate::ledger::Ledger;
 use crate::plugin::Acknowledgement;
-use crate::report::Report;
+use crate::report::{Report, StateLabel};
 use crate::{Cluster, ClusterError, Condition, LabelChanges, Labels, NodeView, StatusChange};
 
 /// The counts that the Node should have and does not.
@@ -19,7 +20,12 @@ use crate::{Cluster, ClusterError, Condition, LabelChanges, Labels, NodeView, St
 /// fails, or even runs without its device.
 pub(crate) fn counts(ledger: &Ledger, seen: &Acknowledgement, node: &NodeView) -> StatusChange {
     let mut change = StatusChange::default();
-    for name in node.allocatable.keys().chain(ledger.resources.keys()) {
+    for name in node
+        .allocatable
+        .keys()
+        .filter(|name| ResourceName::if_ours(name.as_str()).is_some())
+        .chain(ledger.resources.keys())
+    {
         let published = node.allocatable.get(name).copied();
         let allocatable = match ledger.resources.get(name) {
             Some(resource) if seen.current.contains(name) => {
@@ -54,7 +60,9 @@ fn feature_changes(features: &Labels, node: &NodeView) -> LabelChanges {
     let differing = features.iter().filter(|(key, value)| node.label(key) != Some(value));
     let mut changes: LabelChanges =
         differing.map(|(key, value)| (key.clone(), Some(value.clone()))).chain(stale).collect();
-    if !changes.is_empty() || node.label(TIMESTAMP_LABEL).is_none() {
+    if features.is_empty() {
+        changes.insert(TIMESTAMP_LABEL.to_owned(), None);
+    } else if !changes.is_empty() || node.label(TIMESTAMP_LABEL).is_none() {
         changes.insert(
             TIMESTAMP_LABEL.to_owned(),
             Some(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().to_string()),
@@ -163,13 +171,15 @@ impl Publisher {
     pub async fn labels(&mut self, report: &Report) -> bool {
         let node = self.node();
         let mut labels = Labels::new();
-        if report.config.is_some() || node.state().is_some() {
+        if report.state_label == StateLabel::Write && (report.config.is_some() || node.state().is_some()) {
             labels.insert(MIG_STATE_LABEL.to_owned(), report.state().as_str().to_owned());
         }
         if self.simulated || node.label(SIMULATED_LABEL).is_some() {
             labels.insert(SIMULATED_LABEL.to_owned(), self.simulated.to_string());
         }
         let mut labels: LabelChanges = labels.into_iter().map(|(key, value)| (key, Some(value))).collect();
+        labels.extend((report.state_label == StateLabel::Remove).then(|| (MIG_STATE_LABEL.to_owned(), None)));
+        labels.extend(report.own.clone());
         labels.extend(report.features.iter().flat_map(|features| feature_changes(features, &node)));
         labels.retain(|key, value| node.label(key) != value.as_deref());
         if labels.is_empty() {
@@ -177,7 +187,8 @@ impl Publisher {
         }
         // Someone may have chosen another config this very moment, and must not read our `success` as theirs.
         let about = report.config.as_deref().or(node.label(MIG_CONFIG_LABEL).filter(|name| name.is_empty()));
-        let provided = (report.state() == MigState::Success).then_some((MIG_CONFIG_LABEL, about));
+        let provided = (report.state() == MigState::Success && report.state_label == StateLabel::Write)
+            .then_some((MIG_CONFIG_LABEL, about));
         let result = self.cluster.set_labels(&labels, provided.as_slice()).await;
         let is_overtaken =
             provided.is_some() && result.as_ref().is_err_and(|error| error.status == Some(422));

@@ -1,5 +1,6 @@
 //! What the node says about itself. Every part of the loop adds findings, and they become one condition here.
 
+pub(crate) use gpuwright_api::client::shorten;
 use gpuwright_api::{MigState, Reason};
 use gpuwright_model::GpuIndex;
 
@@ -25,8 +26,22 @@ impl Finding {
     }
 }
 
+/// What becomes of the label with the MIG state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum StateLabel {
+    #[default]
+    Write,
+    /// It may be another manager's.
+    Keep,
+    /// The node is not for containers.
+    Remove,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Report {
+    pub state_label: StateLabel,
+    /// Our own labels about the node.
+    pub own: crate::LabelChanges,
     /// The value of the config label that this is about.
     pub config: Option<String>,
     pub findings: Vec<Finding>,
@@ -75,7 +90,14 @@ impl Report {
             }
             (Some(name), true) => Some(format!("MIG config {name:?} is applied")),
             (Some(name), false) => Some(format!("MIG config {name:?} is not applied")),
-            (None, true) => Some("No MIG config is selected, so the GPUs stay as they are".to_owned()),
+            (None, true) => Some(
+                match self.state_label {
+                    StateLabel::Write => "No MIG config is selected, so the GPUs stay as they are",
+                    StateLabel::Keep => "The GPUs stay as they are",
+                    StateLabel::Remove => "The GPUs are set aside for VMs",
+                }
+                .to_owned(),
+            ),
             (None, false) => None,
         };
         let details = findings.iter().map(|finding| &finding.text).chain(&self.notes);
@@ -83,12 +105,4 @@ impl Report {
         let (ok, reason) = (findings.is_empty(), self.reason().as_str().to_owned());
         Condition { ok, reason, message: shorten(message, MOST_MESSAGE_BYTES) }
     }
-}
-
-pub(crate) fn shorten(mut text: String, most_bytes: usize) -> String {
-    if text.len() > most_bytes {
-        text.truncate(text.floor_char_boundary(most_bytes - '…'.len_utf8()));
-        text.push('…');
-    }
-    text
 }

@@ -46,6 +46,9 @@ pub(crate) struct Saved {
     pub plugin: Option<PluginChoice>,
     pub mps: MpsDaemons,
     pub health: HealthRecord,
+    pub orders: Option<crate::orders::Orders>,
+    /// Written before each function is given to VFIO.
+    pub earlier_drivers: gpuwright_model::EarlierDrivers,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

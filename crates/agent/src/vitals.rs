@@ -1,30 +1,21 @@
 //! What the agent tells probes and Prometheus.
 
-use std::convert::Infallible;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use gpuwright_api::{MigState, Reason};
-use http_body_util::Full;
-use hyper::body::Bytes;
-use hyper::{Response, StatusCode};
-use hyper_util::rt::TokioIo;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use tokio::net::TcpListener;
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::Instant;
 
 use crate::ledger::Ledger;
 use crate::lock;
 
 /// A look at the GPUs ends a pass at least this often, even when every call runs into the default deadline.
 const LONGEST_SILENCE: Duration = Duration::from_secs(600);
-const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
-const MOST_CONNECTIONS: usize = 32;
 
 type By<M, const N: usize> = Family<[(&'static str, String); N], M>;
 
@@ -140,42 +131,5 @@ impl Vitals {
             _ => return (404, "there are /healthz, /readyz and /metrics\n".to_owned()),
         };
         problem.map_or((200, "ok\n".to_owned()), |problem| (503, problem + "\n"))
-    }
-
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let mut connections = JoinSet::new();
-        loop {
-            while connections.try_join_next().is_some()
-                || (connections.len() >= MOST_CONNECTIONS && connections.join_next().await.is_some())
-            {
-            }
-            let Ok((stream, _)) = listener.accept().await else {
-                sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            let vitals = self.clone();
-            let service = hyper::service::service_fn(move |request| {
-                std::future::ready(Ok::<_, Infallible>(vitals.respond(request.uri().path())))
-            });
-            let connection = hyper::server::conn::http1::Builder::new()
-                .keep_alive(false)
-                .serve_connection(TokioIo::new(stream), service);
-            connections.spawn(timeout(REQUEST_DEADLINE, connection));
-        }
-    }
-
-    fn respond(&self, path: &str) -> Response<Full<Bytes>> {
-        let (status, body) = self.answer(path);
-        let kind = if path == "/metrics" {
-            "application/openmetrics-text; version=1.0.0; charset=utf-8"
-        } else {
-            "text/plain; charset=utf-8"
-        };
-        let mut response = Response::new(Full::from(body));
-        *response.status_mut() = StatusCode::from_u16(status).unwrap_or_default();
-        response
-            .headers_mut()
-            .insert(hyper::header::CONTENT_TYPE, hyper::header::HeaderValue::from_static(kind));
-        response
     }
 }

@@ -79,7 +79,7 @@ async fn unless<T>(mut superseded: watch::Receiver<bool>, wait: impl Future<Outp
     }
 }
 
-async fn take_lock(gpus: &dyn Gpus) -> Result<Lock, DriverError> {
+pub(crate) async fn take_lock(gpus: &dyn Gpus) -> Result<Lock, DriverError> {
     let poll = async {
         loop {
             match gpus.try_lock()? {

@@ -1,4 +1,11 @@
-//! The names that gpuwright reads and writes in a cluster. They are interfaces, and do not change.
+//! The names that gpuwright reads and writes in a cluster, which are interfaces and do not change, and the ways in
+//! which the agent and the operator both talk to it.
+
+pub mod client;
+mod nodes;
+pub mod probes;
+
+pub use nodes::*;
 
 /// The Node label that selects a MIG config.
 pub const MIG_CONFIG_LABEL: &str = "nvidia.com/mig.config";
@@ -114,6 +121,8 @@ reasons! {
     Configured => Success,
     /// The selected config was edited, and edits are not applied.
     EditNotApplied => Pending,
+    /// One of NVIDIA's components is doing a job of the agent's on this node.
+    WaitingForRival => Pending,
     /// A GPU that has to change is cordoned.
     Cordoned => Pending,
     /// A GPU is still joining its NVLink fabric.
@@ -142,6 +151,10 @@ reasons! {
     GpuBusy => Failed,
     /// A mode change is pending until the next boot.
     RebootRequired => Failed,
+    /// A card could not be given to VFIO, or taken back.
+    RebindFailed => Failed,
+    /// A card cannot go to a VM on this machine.
+    PassthroughRefused => Failed,
     /// A call to the driver failed or hung.
     DriverError => Failed,
     /// The layout can never fit the GPU.
@@ -152,4 +165,8 @@ reasons! {
     InvalidConfig => Failed,
     /// NVML is missing, or the kernel module is not loaded.
     NoDriver => Failed,
+    /// The node is meant for vGPU.
+    WorkloadUnsupported => Failed,
+    /// The workload label is misspelt.
+    InvalidWorkload => Failed,
 }

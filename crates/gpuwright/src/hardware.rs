@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use gpuwright_formats::{Invalid, Source};
-use gpuwright_machine::{Gpus, LockFile, MACHINE_LINK, NvmlProcess, Roots};
+use gpuwright_machine::{Gpus, LockFile, MACHINE_LINK, NvmlProcess, Pci, Roots, Sysfs};
 use gpuwright_model::{Inventory, join};
-use gpuwright_sim::{Capture, Machine, SimGpus, Simulator, parse_spec};
+use gpuwright_sim::{Capture, Machine, SimGpus, SimPci, Simulator, parse_spec};
 
 /// Seeds the UUIDs of a simulated machine that is no node.
 const STANDALONE: &str = "gpuwright";
@@ -45,6 +45,9 @@ pub struct BackendArgs {
     /// The same for its programs
     #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_PROGRAM_DIR", value_name = "DIR")]
     driver_program_dir: Option<PathBuf>,
+    /// Where a driver container installs it, below --driver-root [default: /run/nvidia/driver]
+    #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_INSTALL_DIR", value_name = "DIR")]
+    driver_install_dir: Option<PathBuf>,
     /// Where the lock is that keeps two programs from changing GPUs at once
     #[arg(
         long,
@@ -71,9 +74,19 @@ pub struct Hardware {
     pub simulator: Option<Simulator>,
     /// `None` for a simulated machine, unless it is given a simulated driver root.
     pub roots: Option<Roots>,
+    deadline: Duration,
 }
 
 impl Hardware {
+    /// `host` is where the host's root is mounted.
+    pub fn pci(&self, host: &Path) -> Arc<dyn Pci> {
+        let own = self.roots.as_ref().map(Roots::sys).filter(|sys| sys != Path::new("/sys"));
+        match self.simulator.clone() {
+            Some(simulator) => Arc::new(SimPci { simulator, deadline: self.deadline }),
+            None => Arc::new(Sysfs::new(own.unwrap_or(host.join("sys")), host.to_owned(), self.deadline)),
+        }
+    }
+
     pub fn simulated_mps(&self) -> Option<PathBuf> {
         Some(self.simulator.as_ref()?.folder()?.join("mps"))
     }
@@ -107,8 +120,13 @@ impl BackendArgs {
     pub fn open(&self, name: &str, driver_root: &Path, dev_root: Option<&Path>) -> Result<Hardware> {
         let simulator = self.simulator(name)?;
         let (libraries, programs) = (self.driver_library_dir.clone(), self.driver_program_dir.clone());
-        let roots =
-            Roots { base: driver_root.to_owned(), dev: dev_root.map(Path::to_owned), libraries, programs };
+        let roots = Roots {
+            base: driver_root.to_owned(),
+            dev: dev_root.map(Path::to_owned),
+            install_dir: self.driver_install_dir.clone(),
+            libraries,
+            programs,
+        };
         let gpus: Arc<dyn Gpus> = match &simulator {
             Some(simulator) => Arc::new(SimGpus::new(simulator.clone(), self.driver_timeout)),
             None => {
@@ -119,7 +137,7 @@ impl BackendArgs {
         };
         let roots =
             Some(roots).filter(|roots| simulator.is_none() || roots.driver().join(MACHINE_LINK).exists());
-        Ok(Hardware { gpus, simulator, roots })
+        Ok(Hardware { gpus, simulator, roots, deadline: self.driver_timeout })
     }
 
     fn simulator(&self, name: &str) -> Result<Option<Simulator>> {
@@ -132,7 +150,7 @@ impl BackendArgs {
             machine.driver_version = version.clone();
         }
         let Some(folder) = &self.sim_dir else { return Ok(wanted.map(Simulator::in_memory)) };
-        let models = |machine: &Machine| join(machine.gpus.iter().map(|gpu| &gpu.model.key));
+        let models = |machine: &Machine| join(machine.all_gpus().iter().map(|gpu| &gpu.model.key));
         let (asked, simulator) = (wanted.as_ref().map(models), Simulator::in_folder(folder, wanted)?);
         let found = simulator.with(|machine| models(machine))?;
         ensure!(

@@ -4,11 +4,13 @@ mod arguments;
 mod autoscalers;
 mod bars;
 mod check;
+mod cleanup;
 mod hardware;
 mod inspect;
 mod mig;
 mod mps;
 mod node;
+mod operator;
 mod output;
 mod plan;
 mod selftest;
@@ -36,6 +38,10 @@ struct Cli {
 enum Command {
     /// Keep this node's GPUs as its labels declare, and offer them to the kubelet
     Agent(Box<node::AgentArgs>),
+    /// Run the cluster by its ClusterPolicy: node labels, and the agent as a DaemonSet
+    Operator(operator::Args),
+    /// Remove all that gpuwright added to a cluster, and leave MIG instances and running pods alone
+    Cleanup(cleanup::Args),
     /// Show this machine's GPUs and their layouts
     Inspect(inspect::Args),
     /// Show what a config would change, and what the node would then offer
@@ -82,6 +88,8 @@ async fn run() -> Result<()> {
     let Cli { command, hardware } = arguments::parse().map_err(arguments::usage)?;
     match command {
         Command::Agent(args) => node::run_agent(*args, &hardware).await,
+        Command::Operator(args) => operator::run(args).await,
+        Command::Cleanup(args) => cleanup::run(args, &hardware).await,
         Command::Inspect(args) => inspect::run(&args, &hardware).await,
         Command::Plan(args) => plan::run(&args, &hardware).await,
         Command::Check(args) => check::run(&args, &hardware).await,

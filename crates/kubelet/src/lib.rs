@@ -38,6 +38,11 @@ pub trait Kubelet: Send + Sync {
 
     /// The allocations on disk, by pod UID. They are complete, but ended pods linger until the next write.
     async fn checkpoint(&self) -> Result<Vec<Allocation<String>>, KubeletError>;
+
+    /// The socket names of NVIDIA's and KubeVirt's device plugins that are running.
+    fn other_plugins(&self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -186,6 +186,24 @@ impl Kubelet for KubeletSockets {
     async fn checkpoint(&self) -> Result<Vec<Allocation<String>>, KubeletError> {
         self.read_checkpoint(checkpoint::parse)
     }
+
+    fn other_plugins(&self) -> Vec<String> {
+        let names = std::fs::read_dir(&self.device_plugins)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        // A full backlog must not block us, and shows a listener too.
+        let is_live = |name: &String| {
+            tokio::net::UnixStream::connect(self.device_plugins.join(name))
+                .now_or_never()
+                .is_none_or(|connected| connected.is_ok())
+        };
+        names
+            .filter(|name| name.starts_with("nvidia") || name.starts_with("kubevirt-"))
+            .filter(is_live)
+            .collect()
+    }
 }
 
 async fn connect(socket: &Path) -> Result<Channel, KubeletError> {

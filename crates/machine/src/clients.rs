@@ -10,21 +10,25 @@ pub(crate) fn process_name(proc: &Path, pid: u32) -> Option<String> {
 }
 
 /// Sees the host's processes only from the host's PID namespace, and other users' only as root.
-pub(crate) fn find(proc: &Path, minor: Minor, ours: Option<u32>) -> Vec<String> {
+pub(crate) fn with_open(proc: &Path, nodes: &[String], ours: Option<u32>) -> Vec<String> {
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-    let node = format!("dev/nvidia{minor}");
     let mut pids: Vec<u32> =
         entries(proc).filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
     pids.sort_unstable();
     pids.retain(|pid| {
         let mut open =
             entries(&proc.join(format!("{pid}/fd"))).filter_map(|fd| fs::read_link(fd.path()).ok());
-        Some(*pid) != ours && open.any(|file| file.ends_with(&node))
+        Some(*pid) != ours && open.any(|file| nodes.iter().any(|node| file.ends_with(node)))
     });
     let holder = |pid| gpuwright_model::Holder::Process { pid, name: process_name(proc, pid) }.to_string();
-    let mut clients: Vec<_> = pids.into_iter().map(holder).collect();
-    if fs::read_to_string(proc.join("modules"))
-        .is_ok_and(|all| all.lines().any(|m| m.starts_with("nvidia_drm ")))
+    pids.into_iter().map(holder).collect()
+}
+
+pub(crate) fn find(proc: &Path, sys: &Path, minor: Minor, ours: Option<u32>) -> Vec<String> {
+    let mut clients = with_open(proc, &[format!("dev/nvidia{minor}")], ours);
+    // Without mode setting, the module opens no GPU.
+    if fs::read_to_string(sys.join("module/nvidia_drm/parameters/modeset"))
+        .is_ok_and(|value| value.trim() == "Y")
     {
         clients.push("the kernel module nvidia_drm".to_owned());
     }
@@ -46,9 +50,11 @@ mod tests {
             fs::write(folder.join("comm"), format!("{name}\n")).unwrap();
             std::os::unix::fs::symlink(file, folder.join("fd/3")).unwrap();
         }
-        fs::write(proc.path().join("modules"), "nvidia_drm 1 0 - Live\nnvidia 2 1 - Live\n").unwrap();
+        let parameters = proc.path().join("module/nvidia_drm/parameters");
+        fs::create_dir_all(&parameters).unwrap();
+        fs::write(parameters.join("modeset"), "Y\n").unwrap();
         assert_eq!(
-            find(proc.path(), Minor(1), Some(9)),
+            find(proc.path(), proc.path(), Minor(1), Some(9)),
             ["process 7 (nvsm)", "the kernel module nvidia_drm"]
         );
     }

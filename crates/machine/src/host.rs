@@ -1,12 +1,10 @@
 //! The host around the GPUs: its services and its power.
 
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::process::Command;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -76,8 +74,7 @@ impl Power for HostPower {
                 "the host at {root} has neither systemd nor a reboot program; reboot it by hand"
             ))
         })?;
-        let mut command = Command::new("chroot");
-        command.arg(&self.root).arg(format!("/{program}")).stdin(Stdio::null()).kill_on_drop(true);
+        let mut command = crate::in_root(&self.root, &format!("/{program}"));
         let outcome = match tokio::time::timeout(DEADLINE, command.status()).await {
             Ok(Ok(status)) if status.success() => return Ok(()),
             Ok(Ok(status)) => status.to_string(),

@@ -2,6 +2,7 @@
 //!
 //! [`Gpus`] is implemented here for NVIDIA's driver ([`NvmlProcess`]) and in `gpuwright-sim` for the simulator.
 
+mod chroot;
 mod clients;
 pub mod conformance;
 mod device_nodes;
@@ -13,9 +14,11 @@ mod installation;
 mod lock;
 mod mps;
 mod nvml;
+mod pci;
 mod roots;
 mod store;
 mod systemd;
+mod validations;
 mod worker;
 
 use async_trait::async_trait;
@@ -24,6 +27,7 @@ use gpuwright_model::{
 };
 use serde::{Deserialize, Serialize};
 
+pub use chroot::in_root;
 pub use error::{Code, DriverError, memory_fault, within};
 pub use executor::{Aftermath, Bystanders, Failure, Job, Obstacle, Reset, carry_out};
 pub use files::MACHINE_LINK;
@@ -31,9 +35,11 @@ pub use host::{HostError, HostPower, Power, Services};
 pub use installation::{HostInstallation, Installation};
 pub use lock::{Lock, LockFile};
 pub use mps::{MPS_CONTROL, MpsFolder};
+pub use pci::{Pci, Sysfs};
 pub use roots::{Roots, below};
 pub use store::replace_file;
 pub use systemd::Systemd;
+pub use validations::{Checks, Validator};
 pub use worker::{NvmlProcess, WORKER_ARGUMENT, serve_worker};
 
 /// A machine's GPUs. Every method ends by a deadline.
@@ -56,6 +62,9 @@ pub trait Gpus: Send + Sync {
 
     /// Closes our handles on these GPUs, so that someone can reset them, and leaves them out of the inventory.
     async fn leave_alone(&self, gpus: &[GpuIndex]);
+
+    /// Turns persistence off on these GPUs, and then closes the driver until the next call.
+    async fn let_go(&self, gpus: &[GpuUuid]);
 
     /// The right to change GPUs, or `None` while another process has it.
     fn try_lock(&self) -> Result<Option<Lock>, DriverError>;

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// Where a driver is installed below a host's root: in it, by a driver container, or on GKE.
-const LAYOUTS: [&str; 3] = ["", "run/nvidia/driver", "home/kubernetes/bin/nvidia"];
+/// Where a driver is installed below a host's root by a driver container, and on GKE.
+const LAYOUTS: [&str; 2] = ["run/nvidia/driver", "home/kubernetes/bin/nvidia"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Roots {
@@ -14,6 +14,8 @@ pub struct Roots {
     pub base: PathBuf,
     /// Holds the driver's `dev` folder, if that is not to be looked for.
     pub dev: Option<PathBuf>,
+    /// A place below `base` that is tried after `base` itself.
+    pub install_dir: Option<PathBuf>,
     /// Folders below the driver's root that are tried first.
     pub libraries: Option<PathBuf>,
     pub programs: Option<PathBuf>,
@@ -47,7 +49,13 @@ impl Roots {
     }
 
     pub(crate) fn places(&self) -> impl Iterator<Item = PathBuf> {
-        LAYOUTS.into_iter().map(|layout| below(&self.base, layout))
+        [self.base.clone()].into_iter().chain(
+            self.install_dir
+                .clone()
+                .into_iter()
+                .chain(LAYOUTS.map(PathBuf::from))
+                .map(|layout| below(&self.base, layout)),
+        )
     }
 
     fn library_in(&self, root: &Path) -> Option<PathBuf> {

@@ -140,7 +140,7 @@ impl NvmlProcess {
     }
 
     /// Closes every handle that we have on the driver, until the next call.
-    async fn let_go(&self) -> tokio::sync::MutexGuard<'_, Option<Worker>> {
+    async fn end_worker(&self) -> tokio::sync::MutexGuard<'_, Option<Worker>> {
         let mut slot = self.worker.lock().await;
         if let Some(worker) = slot.take() {
             worker.stop(self.deadline).await;
@@ -151,7 +151,7 @@ impl NvmlProcess {
     /// NVML has no call for a reset, so this runs the driver's own `nvidia-smi`.
     async fn reset(&self, gpu: &GpuUuid) -> Result<Reply, DriverError> {
         let mut command = self.roots.command("nvidia-smi").map_err(DriverError::Host)?;
-        let _no_new_worker = self.let_go().await;
+        let _no_new_worker = self.end_worker().await;
         command.args(["-r", "-i", gpu.as_str()]);
         let cannot_run = |error| DriverError::Host(format!("cannot run nvidia-smi: {error}"));
         let output =
@@ -197,7 +197,7 @@ impl Worker {
 impl Gpus for NvmlProcess {
     async fn inventory(&self) -> Result<Inventory, DriverError> {
         if self.notes().missed_a_gpu {
-            drop(self.let_go().await);
+            drop(self.end_worker().await);
         }
         let inventory: Inventory = self.ask("listing the GPUs", Request::Inventory).await?;
         self.notes().missed_a_gpu = !inventory.unreadable.is_empty();
@@ -214,8 +214,30 @@ impl Gpus for NvmlProcess {
 
     async fn leave_alone(&self, gpus: &[GpuIndex]) {
         if std::mem::replace(&mut self.notes().untouched, gpus.to_vec()) != gpus {
-            drop(self.let_go().await);
+            drop(self.end_worker().await);
         }
+    }
+
+    async fn let_go(&self, gpus: &[GpuUuid]) {
+        for gpu in gpus {
+            // The persistence daemon's socket is in the driver's root. If this fails, the daemon shows as a client.
+            let root = self.roots.driver();
+            let command = if root.join(crate::MACHINE_LINK).exists() {
+                self.roots.command("nvidia-smi").ok()
+            } else {
+                Some(crate::in_root(&root, "nvidia-smi"))
+            };
+            if let Some(mut command) = command {
+                drop(
+                    tokio::time::timeout(
+                        self.deadline,
+                        command.args(["-i", gpu.as_str(), "-pm", "0"]).output(),
+                    )
+                    .await,
+                );
+            }
+        }
+        drop(self.end_worker().await);
     }
 
     async fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError> {
@@ -231,8 +253,8 @@ impl Gpus for NvmlProcess {
 
     async fn clients(&self, gpu: &Gpu) -> Vec<String> {
         let ours = self.worker.lock().await.as_ref().and_then(|worker| worker.child.id());
-        let (proc, minor) = (self.roots.proc(), gpu.minor);
-        tokio::task::spawn_blocking(move || clients::find(&proc, minor, ours)).await.unwrap_or_default()
+        let (proc, sys, minor) = (self.roots.proc(), self.roots.sys(), gpu.minor);
+        tokio::task::spawn_blocking(move || clients::find(&proc, &sys, minor, ours)).await.unwrap_or_default()
     }
 
     fn try_lock(&self) -> Result<Option<Lock>, DriverError> {

@@ -76,7 +76,7 @@ text! {
     GpuUuid
 }
 text! {
-    /// What the kubelet hands to a pod: the UUID of a GPU or of a MIG device.
+    /// What the kubelet hands to a pod: the UUID of a GPU or of a MIG device, or for a VM a PCI address or a number.
     ///
     /// A MIG UUID follows from the instance IDs, so a destroyed one can return, even with another profile.
     DeviceId
@@ -104,11 +104,14 @@ impl DeviceId {
     }
 
     pub fn uuid(&self) -> &str {
-        self.0.split(':').next().unwrap_or_default()
+        match self.0.split_once(':') {
+            Some((uuid, rest)) if rest.starts_with(':') => uuid,
+            _ => &self.0,
+        }
     }
 
     pub fn is_replica(&self) -> bool {
-        self.0.contains(':')
+        self.uuid().len() < self.0.len()
     }
 
     pub fn replica(&self, number: u32) -> Self {

@@ -9,8 +9,10 @@ mod ids;
 mod intent;
 mod inventory;
 mod offer;
+mod pci;
 mod plan;
 mod plugin;
+mod policy;
 mod profile;
 
 pub use handover::*;
@@ -19,8 +21,10 @@ pub use ids::*;
 pub use intent::*;
 pub use inventory::*;
 pub use offer::*;
+pub use pci::*;
 pub use plan::*;
 pub use plugin::*;
+pub use policy::*;
 pub use profile::*;
 
 /// Joins items into the comma-separated list that messages use.

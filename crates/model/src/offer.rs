@@ -1,6 +1,6 @@
 //! The resources and devices that a node gives to the kubelet.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{DeviceId, GpuIndex, ProfileName, ResourceName};
 
@@ -16,7 +16,12 @@ impl ResourceName {
         Self::new(format!("{}{}", Self::MIG_PREFIX, profile.dotted()))
     }
 
-    /// The name, if it is one that gpuwright could offer.
+    /// Other plugins, such as those for network cards, use this domain too.
+    pub fn is_nvidias(&self) -> bool {
+        self.as_str().starts_with("nvidia.com/")
+    }
+
+    /// The name, if it is one that gpuwright could offer to containers.
     pub fn if_ours(name: &str) -> Option<Self> {
         (name.trim_end_matches(".shared") == Self::GPU || name.starts_with(Self::MIG_PREFIX))
             .then(|| Self::new(name))
@@ -27,6 +32,8 @@ impl ResourceName {
 pub struct Offer {
     /// The devices that exist now.
     pub resources: BTreeMap<ResourceName, Vec<OfferedDevice>>,
+    /// Every device that the machine has, whatever name it goes by, if any.
+    pub hardware: BTreeSet<DeviceId>,
     /// Why the strategy cannot name the planned devices, which are then all outgoing.
     pub mismatch: Option<StrategyMismatch>,
 }

@@ -35,6 +35,8 @@ macro_rules! keywords {
     };
 }
 
+pub(crate) use keywords;
+
 keywords! {
     /// How MIG devices are named as resources.
     MigStrategy, "a MIG strategy" {

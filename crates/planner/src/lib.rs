@@ -7,6 +7,7 @@ mod geometry;
 mod handover;
 mod labels;
 mod offer;
+mod passthrough;
 mod preferred;
 mod recorded;
 mod search;
@@ -23,6 +24,7 @@ pub use cdi::cdi_file;
 pub use handover::Handover;
 pub use labels::{TIMESTAMP_LABEL, is_feature_label, labels};
 pub use offer::{offer, resources_after};
+pub use passthrough::{CardRefusal, Passages, passthrough_names, rebindings};
 pub use preferred::{Choice, preferred};
 pub use sharing::{SharingRefusal, check_sharing, mps_daemons};
 

@@ -86,7 +86,8 @@ impl Naming {
 /// The devices that exist, by resource, with those marked that the plan takes away.
 pub fn offer(inventory: &Inventory, plan: &Plan, scheme: &Scheme, holds: &Holds) -> Offer {
     let naming = Naming::new(inventory, plan, scheme.strategy);
-    let mut offer = Offer { resources: BTreeMap::new(), mismatch: naming.mismatch() };
+    let hardware = inventory.gpus.iter().flat_map(Gpu::device_ids).collect();
+    let mut offer = Offer { resources: BTreeMap::new(), hardware, mismatch: naming.mismatch() };
     for gpu in inventory.gpus.iter().filter(|gpu| !gpu.is_display()) {
         let mut devices = Vec::new();
         for (resource, device) in devices_of(gpu, plan.verdict(&gpu.uuid).change(), &naming) {

@@ -159,6 +159,12 @@ impl Gpus for SimGpus {
         self.notes().untouched = gpus.to_vec();
     }
 
+    async fn let_go(&self, gpus: &[GpuUuid]) {
+        drop(self.simulator.with(|machine| {
+            machine.gpus.iter_mut().for_each(|gpu| gpu.persistent &= !gpus.contains(&gpu.uuid))
+        }));
+    }
+
     fn try_lock(&self) -> Result<Option<Lock>, DriverError> {
         self.lock.as_ref().map_or(Ok(Some(Lock::default())), LockFile::try_lock)
     }

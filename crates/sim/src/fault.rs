@@ -18,6 +18,8 @@ pub enum Operation {
     DestroyCompute,
     DestroyInstance,
     Reset,
+    /// Giving a PCI function to another driver.
+    Bind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -41,6 +41,8 @@ pub struct SimGpu {
     pub nvlinks: Vec<GpuIndex>,
     /// The compute mode `EXCLUSIVE_PROCESS`.
     pub exclusive: bool,
+    /// Persistence mode, which keeps the GPU open.
+    pub persistent: bool,
 }
 
 /// Something that has the GPU open without running work on it, such as a monitor.
@@ -81,7 +83,7 @@ impl SimGpu {
         numbers(address).is_some_and(|wanted| Some(wanted) == numbers(self.pci_address.as_str()))
     }
 
-    fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         !self.processes.is_empty() || !self.clients.is_empty()
     }
 

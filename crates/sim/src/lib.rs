@@ -11,6 +11,7 @@ mod driver_root;
 mod fault;
 mod gpu;
 mod machine;
+mod pci;
 mod simulator;
 
 pub use backend::SimGpus;
@@ -20,4 +21,5 @@ pub use driver_root::{capability_minor, lay_out_driver_root};
 pub use fault::{Effect, Fault, Operation};
 pub use gpu::{Client, ComputeProfile, SimGpu};
 pub use machine::{DEFAULT_DRIVER, Machine, UnknownDevice, Xid};
+pub use pci::{Iommu, SimBus, SimPci};
 pub use simulator::{SimError, Simulator};

@@ -24,6 +24,7 @@ pub struct Machine {
     pub driver_loaded: bool,
     /// Counts reboots.
     pub boot: u32,
+    /// Those that NVIDIA's driver has, or gets when it is loaded.
     pub gpus: Vec<SimGpu>,
     pub faults: Vec<Fault>,
     /// How often each changing call was made, whether or not it succeeded.
@@ -32,6 +33,7 @@ pub struct Machine {
     pub attached: BTreeSet<(u32, GpuIndex)>,
     /// Every Xid error so far. Each listener keeps its own place in this list.
     pub xids: Vec<Xid>,
+    pub pci: crate::SimBus,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +85,7 @@ impl Machine {
             fabric: None,
             nvlinks: Vec::new(),
             exclusive: false,
+            persistent: true,
         };
         Self {
             driver_version: DEFAULT_DRIVER.to_owned(),
@@ -93,6 +96,7 @@ impl Machine {
             calls: BTreeMap::new(),
             attached: BTreeSet::new(),
             xids: Vec::new(),
+            pci: crate::SimBus::default(),
         }
     }
 
@@ -293,6 +297,8 @@ impl Machine {
     }
 
     pub fn reboot(&mut self) {
+        self.reset_bus();
+        self.gpus.iter_mut().for_each(|gpu| gpu.persistent = true);
         self.reload_driver();
         self.boot = self.boot.wrapping_add(1);
     }

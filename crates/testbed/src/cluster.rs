@@ -1,4 +1,4 @@
-//! A real cluster of one node, made by `xtask/cluster.sh`: etcd, API server, scheduler, kubelet, containerd and runc.
+//! A real cluster, made by `xtask/cluster.sh`: etcd, API server, scheduler, kubelet, containerd and runc.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -28,7 +28,7 @@ use crate::{Running, Stage};
 
 pub const NODE: &str = "node-1";
 
-fn repository() -> PathBuf {
+pub(crate) fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
@@ -51,24 +51,38 @@ impl Drop for Namespaces {
 
 pub struct Cluster {
     folder: PathBuf,
-    program: PathBuf,
+    pub(crate) program: PathBuf,
     simulator: Simulator,
-    client: Client,
+    pub(crate) client: Client,
     node: watch::Receiver<NodeView>,
     processes: Cell<u32>,
 }
 
 impl Cluster {
-    /// Starts a cluster, and runs `test` on a thread inside its network, which has no route out.
+    /// One node, on which programs run with the role in `examples/rbac.yaml`.
     pub fn with<T: Send>(
         program: &Path,
+        gpus: &str,
+        test: impl AsyncFnOnce(&Self) -> Result<T> + Send,
+    ) -> Result<T> {
+        Self::with_nodes(program, 1, gpus, async |cluster| {
+            cluster.apply(&fs::read_to_string(repository().join("examples/rbac.yaml"))?).await?;
+            cluster.sign_in("gpuwright", "gpuwright-agent").await?;
+            test(cluster).await
+        })
+    }
+
+    /// Starts a cluster, and runs `test` on a thread inside its network, which has no route out.
+    pub fn with_nodes<T: Send>(
+        program: &Path,
+        nodes: u32,
         gpus: &str,
         test: impl AsyncFnOnce(&Self) -> Result<T> + Send,
     ) -> Result<T> {
         // A socket's path has at most 107 bytes, so this ignores TMPDIR.
         let namespaces = Namespaces(tempfile::Builder::new().prefix("gw").tempdir_in("/tmp")?);
         let folder = namespaces.0.path();
-        let up = script(&["up", "1"], folder).output()?;
+        let up = script(&["up", &nodes.to_string()], folder).output()?;
         let log = fs::read_to_string(folder.join("log/cluster.log")).unwrap_or_default();
         ensure!(
             up.status.success(),
@@ -91,10 +105,15 @@ impl Cluster {
         let mut config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
         config.proxy_url = None;
         let client = Client::try_from(config)?;
-        let (sender, node) = watch::channel(view(&Api::<Node>::all(client.clone()).get(NODE).await?));
-        let nodes = watcher(Api::<Node>::all(client.clone()), watcher::Config::default())
-            .default_backoff()
-            .applied_objects();
+        let (sender, node) = watch::channel(
+            Api::<Node>::all(client.clone()).get_opt(NODE).await?.as_ref().map(view).unwrap_or_default(),
+        );
+        let nodes = watcher(
+            Api::<Node>::all(client.clone()),
+            watcher::Config::default().fields(&format!("metadata.name={NODE}")),
+        )
+        .default_backoff()
+        .applied_objects();
         tokio::spawn(nodes.map_ok(move |node| sender.send_replace(view(&node))).count());
         // Inside the node's root, where its pods can mount it.
         let simulator = Simulator::in_folder(
@@ -109,8 +128,9 @@ impl Cluster {
             node,
             processes: Cell::new(0),
         };
-        cluster.apply(&fs::read_to_string(repository().join("examples/rbac.yaml"))?).await?;
-        cluster.sign_in("gpuwright", "gpuwright-agent").await?;
+        cluster
+            .apply(r#"{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "gpuwright"}}"#)
+            .await?;
         Ok(cluster)
     }
 
@@ -122,7 +142,7 @@ impl Cluster {
         Api::default_namespaced(self.client.clone())
     }
 
-    async fn run(&self, arguments: &[&str], input: &str) -> Result<String> {
+    pub(crate) async fn run(&self, arguments: &[&str], input: &str) -> Result<String> {
         let mut command = Command::from(script(arguments, &self.folder));
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
@@ -205,7 +225,11 @@ impl Cluster {
     }
 
     pub async fn on_node(&self, script: &str) -> Result<String> {
-        self.run(&["node", "1", "sh", "-c", script], "").await
+        self.on_nth_node(1, script).await
+    }
+
+    pub async fn on_nth_node(&self, number: u32, script: &str) -> Result<String> {
+        self.run(&["node", &number.to_string(), "sh", "-c", script], "").await
     }
 
     pub fn kubelet_pid(&self) -> String {
@@ -244,15 +268,25 @@ impl Cluster {
 fn last_logs(folder: &Path) -> String {
     let mut logs: Vec<_> =
         fs::read_dir(folder.join("log")).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let entries =
+        |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    logs.extend(
+        entries(folder.to_owned()).flat_map(|node| entries(node.join("var/log/containers"))).filter_map(
+            |link| Some(link.ancestors().nth(4)?.join(fs::read_link(&link).ok()?.strip_prefix("/").ok()?)),
+        ),
+    );
     logs.retain(|path| path.to_string_lossy().contains("gpuwright-"));
     logs.sort();
-    let text: String = logs.iter().filter_map(|path| fs::read_to_string(path).ok()).collect();
-    let lines: Vec<_> = text.lines().collect();
-    format!("gpuwright's last lines:\n{}", lines[lines.len().saturating_sub(60)..].join("\n"))
+    let tail = |path: &PathBuf| {
+        let text = fs::read_to_string(path).unwrap_or_default();
+        let lines: Vec<_> = text.lines().collect();
+        format!("{}\n{}\n", path.display(), lines[lines.len().saturating_sub(20)..].join("\n"))
+    };
+    logs[logs.len().saturating_sub(8)..].iter().map(tail).collect()
 }
 
 /// Written apart from the agent's own reading of a Node.
-fn view(node: &Node) -> NodeView {
+pub(crate) fn view(node: &Node) -> NodeView {
     let json = serde_json::to_value(node).unwrap_or_default();
     let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let counts = |field: &str| {

@@ -17,28 +17,18 @@ fn median(mut times: Vec<Duration>) -> Duration {
     times[times.len() / 2]
 }
 
-async fn writes(cluster: &Cluster) -> Result<u64> {
-    let metrics = cluster.kubectl("get --raw /metrics").await?;
-    let is_write = |line: &&str| {
-        let has = |key: &str, values: &[&str]| {
-            values.iter().any(|value| line.contains(&format!("{key}=\"{value}\"")))
-        };
-        line.starts_with("apiserver_request_total")
-            && has(",resource", &["nodes", "events"])
-            && has("verb", &["PATCH", "POST", "PUT"])
-    };
-    Ok(metrics.lines().filter(is_write).filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum())
-}
-
 /// Prints each figure.
 pub async fn measure(cluster: &Cluster, library: &Path) -> Result<()> {
     cluster.lay_out_driver(library).await?;
     let agent = cluster.start_on_nvml(&[])?;
     cluster.reach("all-balanced").await?;
     sleep(Duration::from_secs(15)).await;
-    let before = writes(cluster).await?;
+    let before = cluster.writes(&["nodes", "events"]).await?;
     sleep(Duration::from_secs(30)).await;
-    println!("Writes to Nodes and Events in 30 idle seconds: {}", writes(cluster).await? - before);
+    println!(
+        "Writes to Nodes and Events in 30 idle seconds: {}",
+        cluster.writes(&["nodes", "events"]).await? - before
+    );
     println!(
         "Idle with 8 GPUs, the agent and its NVML process, shared pages counted once: {} KiB",
         agent.memory().context("no memory figure")?

@@ -7,13 +7,16 @@ pub mod bench;
 mod cluster;
 pub mod footprint;
 pub mod history;
+mod installation;
 mod program;
 mod recorder;
+pub mod scale;
 mod stage;
 pub mod story;
 mod world;
 
 pub use cluster::{Cluster, NODE};
+pub use installation::{IMAGE, NFD_GPU, chart};
 pub use program::Running;
 pub use recorder::{Recorder, Registered};
 pub use stage::{Outlook, Stage, layouts};

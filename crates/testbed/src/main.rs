@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use gpuwright_testbed::{Cluster, Setup, World, bench, footprint, history, story};
+use gpuwright_testbed::{Cluster, Setup, World, bench, footprint, history, scale, story};
 
 #[derive(Parser)]
 enum Task {
@@ -13,6 +13,11 @@ enum Task {
     Demo { program: Option<PathBuf> },
     Bench {
         program: PathBuf,
+        /// Measure only these
+        #[arg(value_parser = ["footprint", "idle", "churn", "operator"])]
+        parts: Vec<String>,
+        #[arg(long, default_value = "5000")]
+        nodes: usize,
         #[arg(long, default_value = "100")]
         changes: usize,
         #[arg(long, default_value = "1")]
@@ -50,22 +55,36 @@ fn main() -> Result<()> {
             runtime
                 .block_on(async { story::tell(&World::started(Setup::new(story::GPUS))?, print_step).await })
         }
-        Task::Bench { program, changes, seed } => {
-            let library = program.with_file_name("libnvidia_ml_sim.so");
-            Cluster::with(&program, footprint::GPUS, async |cluster| {
-                footprint::measure(cluster, &library).await
-            })?;
-            let times = Cluster::with(&program, bench::GPUS, async |cluster| bench::idle(cluster, 21).await)?;
-            println!(
-                "Idle node, label to allocatable: median {:.0?}, worst {:.0?}",
-                times[times.len() / 2],
-                times[times.len() - 1]
-            );
-            let churn = Cluster::with(&program, bench::GPUS, async |cluster| {
-                bench::churn(cluster, changes, seed).await
-            })?;
-            println!("{changes} changes under a stream of pods: {churn:#?}");
-            ensure!(churn.is_clean(), "the target is no lost pod, no destroyed instance and no crash");
+        Task::Bench { program, parts, nodes, changes, seed } => {
+            let (library, has) = (program.with_file_name("libnvidia_ml_sim.so"), |part: &str| {
+                parts.is_empty() || parts.iter().any(|it| it == part)
+            });
+            if has("footprint") {
+                Cluster::with(&program, footprint::GPUS, async |cluster| {
+                    footprint::measure(cluster, &library).await
+                })?;
+            }
+            if has("idle") {
+                let times =
+                    Cluster::with(&program, bench::GPUS, async |cluster| bench::idle(cluster, 21).await)?;
+                println!(
+                    "Idle node, label to allocatable: median {:.0?}, worst {:.0?}",
+                    times[times.len() / 2],
+                    times[times.len() - 1]
+                );
+            }
+            if has("operator") {
+                Cluster::with_nodes(&program, 0, bench::GPUS, async |cluster| {
+                    scale::measure(cluster, nodes).await
+                })?;
+            }
+            if has("churn") {
+                let churn = Cluster::with(&program, bench::GPUS, async |cluster| {
+                    bench::churn(cluster, changes, seed).await
+                })?;
+                println!("{changes} changes under a stream of pods: {churn:#?}");
+                ensure!(churn.is_clean(), "the target is no lost pod, no destroyed instance and no crash");
+            }
             Ok(())
         }
         Task::History { seed, end: Some(end) } => {

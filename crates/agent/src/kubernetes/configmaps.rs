@@ -7,8 +7,9 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use tokio::sync::watch;
 
-use super::{Kubernetes, ours, request, watches};
+use super::{Kubernetes, ours, request};
 use crate::{ClusterError, Configs, PluginChoices, config_file};
+use gpuwright_api::client::{follow, with_field};
 
 type Data = std::collections::BTreeMap<String, String>;
 
@@ -32,7 +33,7 @@ impl Kubernetes {
     }
 
     /// The watch ends with its last receiver.
-    fn watch_configmap<T: Send + Sync + 'static>(
+    pub(super) fn watch_configmap<T: Send + Sync + 'static>(
         &self,
         namespace: &str,
         name: &str,
@@ -40,11 +41,11 @@ impl Kubernetes {
     ) -> watch::Receiver<Option<T>> {
         let (sender, receiver) = watch::channel(None);
         let (api, fields) =
-            (Api::<ConfigMap>::namespaced(self.client.clone(), namespace), format!("metadata.name={name}"));
+            (Api::<ConfigMap>::namespaced(self.client.clone(), namespace), with_field("metadata.name", name));
         let title = format!("ConfigMap {namespace}/{name}");
         tokio::spawn(async move {
             let (mut listed, mut last) = (None, None);
-            let follow = watches::follow(api, fields, |event| {
+            let follow = follow(api, fields, |event| {
                 let source = match event {
                     Ok(Event::Init) => return listed = None,
                     Ok(Event::InitApply(map)) => return listed = Some(map),

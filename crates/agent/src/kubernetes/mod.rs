@@ -3,23 +3,25 @@
 mod configmaps;
 mod features;
 mod leases;
+mod policy;
 mod store;
 mod views;
 mod watches;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
+pub use gpuwright_api::client::ConnectError;
+use gpuwright_api::client::{client, request};
 use gpuwright_api::{CONFIGURED_CONDITION, HEALTHY_CONDITION};
 use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod};
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config};
+use kube::{Api, Client};
+pub use policy::as_policy_names;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -32,13 +34,7 @@ use watches::NodeCache;
 use crate::report::shorten;
 use crate::{Cluster, ClusterError, Condition, Counts, LabelChanges, NodeView, PodView, StatusChange};
 
-/// kube puts no deadline on ordinary requests.
-const DEADLINE: Duration = Duration::from_secs(5);
-const COMPONENT: &str = "gpuwright";
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot set up the Kubernetes client: {0}; run in a pod, or set --kubeconfig")]
-pub struct ConnectError(String);
+const COMPONENT: &str = gpuwright_api::AGENT_MANAGER;
 
 pub struct Kubernetes {
     client: Client,
@@ -62,7 +58,12 @@ impl Kubernetes {
             (Api::all(client.clone()), Arc::<NodeCache>::default(), watch::channel(Vec::new()));
         let mut tasks = JoinSet::new();
         tasks.spawn(watches::follow_node(nodes.clone(), node_name.to_owned(), node.clone()));
-        tasks.spawn(watches::follow_pods(Api::all(client.clone()), node_name.to_owned(), pods_sender));
+        tasks.spawn(watches::follow_pods(
+            Api::all(client.clone()),
+            node_name.to_owned(),
+            pods_sender,
+            node.clone(),
+        ));
         Ok(Self { client, name: node_name.to_owned(), nodes, node, pods, turns, _watches: tasks })
     }
 
@@ -80,44 +81,8 @@ impl Kubernetes {
     }
 }
 
-async fn client(kubeconfig: Option<&Path>) -> Result<Client, ConnectError> {
-    let failed = |error: &dyn std::error::Error| ConnectError(with_causes(error));
-    let mut config = match kubeconfig {
-        Some(path) => {
-            let file = Kubeconfig::read_from(path).map_err(|error| failed(&error))?;
-            Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-                .await
-                .map_err(|error| failed(&error))?
-        }
-        None => Config::infer().await.map_err(|error| failed(&error))?,
-    };
-    // The loop retries by itself, and must hear at once that a disruption budget refused an eviction.
-    config.default_retry = false;
-    Client::try_from(config).map_err(|error| failed(&error))
-}
-
 fn ours() -> PatchParams {
     PatchParams { field_manager: Some(COMPONENT.to_owned()), ..PatchParams::default() }
-}
-
-fn with_causes(error: &dyn std::error::Error) -> String {
-    let text = error.to_string();
-    match error.source().map(with_causes) {
-        Some(cause) if !text.contains(&cause) => format!("{text}: {cause}"),
-        _ => text,
-    }
-}
-
-async fn request<T>(doing: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T, ClusterError> {
-    let (cause, status) = match tokio::time::timeout(DEADLINE, call).await {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(kube::Error::Api(status))) => {
-            (status.message.trim_end_matches('.').to_owned(), Some(status.code))
-        }
-        Ok(Err(error)) => (with_causes(&error), None),
-        Err(_) => (format!("the API server did not answer within {DEADLINE:?}"), None),
-    };
-    Err(ClusterError { message: format!("{doing} failed: {cause}"), status })
 }
 
 /// A pod that is gone, or was replaced by one of the same name, needs removing no more.

@@ -20,7 +20,8 @@ fn counts(quantities: Option<&BTreeMap<String, Quantity>>) -> Counts {
     quantities
         .into_iter()
         .flatten()
-        .filter_map(|(name, quantity)| Some((ResourceName::if_ours(name)?, count(quantity))))
+        .map(|(name, quantity)| (ResourceName::new(name), count(quantity)))
+        .filter(|(name, _)| name.is_nvidias())
         .collect()
 }
 
@@ -71,7 +72,7 @@ pub(super) fn pod(pod: &Pod) -> PodView {
         },
         deleting: pod.metadata.deletion_timestamp.is_some(),
         requests: limits.filter(|(_, count)| *count > 0).map(|(name, _)| name).collect(),
-        app: pod.labels().get("app").cloned(),
+        app: ["app", "name", "app.kubernetes.io/name"].iter().find_map(|key| pod.labels().get(*key)).cloned(),
         daemon_selectors: selectors.map(|(key, _)| key.clone()).collect(),
     }
 }

@@ -8,7 +8,7 @@ use gpuwright_model::{DeviceId, Gpu};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Agent, Assessment, PATIENCE};
-use crate::plugin::Acknowledgement;
+use crate::plugin::{Acknowledgement, Plugin};
 use crate::publish::counts;
 use crate::report::Report;
 use crate::{StatusChange, fence};
@@ -50,10 +50,11 @@ impl Agent {
             return None;
         }
         self.fence_failure = None;
+        self.assess_surveyed()?;
+        self.plugin.as_ref()?.ledger().withdraw(&resources);
+        // Hardware that has just lost its old name can now have its new one.
         let behind_fence = self.assess_surveyed()?;
-        let plugin = self.plugin.as_mut()?;
-        plugin.ledger().withdraw(&resources);
-        plugin.register_new();
+        self.plugin.as_mut()?.register_new();
         Some(behind_fence)
     }
 
@@ -98,7 +99,6 @@ impl Agent {
         is_idle && !self.comeback.is_running() && self.seal(&devices, seen)
     }
 
-    /// Closing a stream withdraws all of its devices at once, so it needs the fence as any withdrawal does.
     pub(super) async fn shut_down(mut self) {
         self.hardware.wind_down();
         let finish = async {
@@ -111,6 +111,19 @@ impl Agent {
         };
         drop(timeout(SHUTDOWN_DEADLINE, finish).await);
 
+        self.step_aside().await;
+    }
+
+    /// Ends every registration. A new one can follow.
+    pub(super) async fn step_aside(&mut self) {
+        if std::mem::take(&mut self.is_serving) {
+            self.close_streams().await;
+            self.plugin = self.plugin.take().map(|plugin| Plugin::new(plugin.kubelet));
+        }
+    }
+
+    /// That withdraws all of their devices at once, so it needs the fence as any withdrawal does.
+    async fn close_streams(&mut self) {
         let Some(plugin) = self.plugin.as_ref().filter(|_| self.node.borrow().is_some()) else { return };
         let resources: BTreeSet<_> = plugin.ledger().resources.keys().cloned().collect();
         if resources.is_empty() {
@@ -134,9 +147,13 @@ impl Agent {
             }
         };
         if timeout(PATIENCE, noticed).await.is_ok() {
-            self.publish(&Acknowledgement::default(), None).await;
-        } else {
-            drop(self.seams.cluster.set_taint(FENCE_TAINT, false).await);
+            let none = counts(
+                &plugin.ledger(),
+                &Acknowledgement::default(),
+                &self.node.borrow().clone().unwrap_or_default(),
+            );
+            self.publisher.status(none, None).await;
         }
+        drop(self.seams.cluster.set_taint(FENCE_TAINT, false).await);
     }
 }

@@ -4,12 +4,13 @@
 //! No pass depends on the one before it having finished, so a crash at any point costs only time.
 
 mod devices;
+mod duties;
 mod telling;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwright_api::{MigState, UNREGISTERED_TAINT};
+use gpuwright_api::{MigState, Reason};
 use gpuwright_machine::{Job, Reset};
 use gpuwright_model::{Holds, Inventory, Offer, Verdict};
 use tokio::sync::watch;
@@ -23,10 +24,14 @@ use crate::hardware::Hardware;
 use crate::health::Health;
 use crate::holders::Survey;
 use crate::offering::{Circumstances, Offering};
+use crate::orders::{Orders, Rivals};
+use crate::passthrough::{self, Traffic};
 use crate::plugin::{Acknowledgement, Plugin};
 use crate::provision::Provision;
 use crate::publish::Publisher;
+use crate::rebind::Movers;
 use crate::reboot::Reboot;
+use crate::report::Finding;
 use crate::saved::Journal;
 use crate::{Configs, Duty, NodeView, PodView, Seams, Settings};
 
@@ -62,6 +67,7 @@ struct Assessment {
     decision: Decision,
     offer: Offer,
     offering: Offering,
+    traffic: Traffic,
 }
 
 struct Agent {
@@ -69,6 +75,17 @@ struct Agent {
     settings: Settings,
     node: watch::Receiver<Option<NodeView>>,
     pods: watch::Receiver<Vec<PodView>>,
+    orders: Orders,
+    has_orders: bool,
+    /// The Node as it was when the orders were taken, once it and the policy have been read.
+    ordered_by: Option<NodeView>,
+    /// What is wrong with the workload label.
+    misorder: Option<Finding>,
+    rivals: Rivals,
+    /// Whether the kubelet's lists and the Node's counts are ours to keep.
+    is_serving: bool,
+    attested: Option<duties::Attested>,
+    attest_failure: Option<String>,
     journal: Arc<Journal>,
     clients: Arc<Clients>,
     hardware: Hardware,
@@ -102,9 +119,17 @@ impl Agent {
         Self {
             health: Health::new(saved.health, settings.health_checks.clone(), settings.probation),
             provision: Provision::new(seams.installation.clone(), (saved.format > 0).then_some(saved.mps)),
+            has_orders: saved.orders.is_some(),
+            orders: saved.orders.unwrap_or_default(),
+            ordered_by: None,
+            misorder: None,
+            rivals: Rivals::default(),
+            is_serving: false,
+            attested: None,
+            attest_failure: None,
             node: seams.cluster.node(),
             pods: seams.cluster.pods(),
-            hardware: Hardware::new(seams.gpus.clone(), clients.clone()),
+            hardware: Hardware::new(seams.gpus.clone(), seams.pci.clone(), clients.clone()),
             survey: Survey::default(),
             publisher: Publisher::new(seams.cluster.clone(), settings.simulated, plugin.is_none()),
             comeback: Comeback::new(clients.clone()),
@@ -140,6 +165,7 @@ impl Agent {
             () = self.hardware.changed(!settled) => return,
             () = self.comeback.ended() => {}
             Ok(()) = self.node.changed() => {}
+            Ok(()) = self.seams.policy.changed() => {}
             Ok(()) = self.seams.configs.changed() => {}
             Ok(()) = self.seams.plugin_configs.changed() => {}
             Ok(()) = self.pods.changed() => {
@@ -156,7 +182,19 @@ impl Agent {
 
     /// Returns whether the node is settled, so that only an event or the next look can bring more to do.
     async fn pass(&mut self) -> bool {
+        self.take_orders();
+        if self.is_idle() {
+            return self.idle().await;
+        }
+        if let Some(finding) = self.rivals.finding(&self.orders) {
+            return self.stand_by(finding).await;
+        }
+        if !self.orders.serve {
+            self.step_aside().await;
+        }
+        self.is_serving = self.orders.serve;
         let Some(mut now) = self.assess().await else { return self.report_without_gpus().await };
+        self.attest(Some(&now));
         if now.node.is_some() && self.reboot.mind_turn(&now.inventory, &now.holds).await {
             return false;
         }
@@ -166,6 +204,7 @@ impl Agent {
         }
         let seen = self.acknowledge().await;
         self.start_jobs(&now, &seen);
+        self.start_moves(&now, &seen);
         let rebooting = self.reboot.wants_to_begin()
             && self.seal_node(&now, &seen)
             && self.reboot.commit(&now.boot_id).await;
@@ -206,15 +245,13 @@ impl Agent {
     }
 
     fn assess_surveyed(&mut self) -> Option<Assessment> {
+        self.take_orders();
         let configs = self.seams.configs.borrow_and_update().clone();
         let plugin_configs = self.seams.plugin_configs.borrow_and_update().clone();
-        let is_complete = |node: &NodeView| {
-            configs.is_some() && plugin_configs.is_some() && !node.taints.contains(UNREGISTERED_TAINT)
-        };
-        let node = self.node.borrow_and_update().clone().filter(is_complete);
+        let node = self.ordered_by.clone().filter(|_| configs.is_some() && plugin_configs.is_some());
         let pods = self.pods.borrow_and_update().clone();
         let saved = self.journal.get();
-        let label = node.as_ref().and_then(NodeView::config);
+        let label = node.as_ref().and_then(NodeView::config).filter(|_| self.orders.partition);
         self.notice(label, &configs);
         let wish = match (&node, label.zip(configs.as_ref())) {
             (_, Some((name, configs))) => Wish::Config { name, configs },
@@ -222,7 +259,14 @@ impl Agent {
             (None, None) if saved.has_served && self.started.elapsed() >= PATIENCE => Wish::Unknown,
             (None, None) => return None,
         };
-        let inventory = self.hardware.inventory()?.clone();
+        // VFIO needs no NVIDIA driver, on the way there or back.
+        let does_without = self.hardware.bus().is_some()
+            && (!self.orders.is_for_containers() || !saved.earlier_drivers.is_empty());
+        let inventory = self.hardware.inventory().cloned().or(does_without.then(Inventory::default))?;
+        let bus = self.hardware.bus().cloned().unwrap_or_default();
+        let is_returning = inventory.gpus.is_empty() && !saved.earlier_drivers.is_empty();
+        let wish = if self.orders.partition && !is_returning { wish } else { Wish::Off };
+        let settings = self.orders.settings(&self.settings);
         let boot_id = self.seams.power.boot_id();
 
         let mut holds = Holds::of_processes(&inventory.gpus);
@@ -243,6 +287,7 @@ impl Agent {
             wish,
             apply_edits,
             inventory: &inventory,
+            counted: &passthrough::as_configs_count(&inventory, &bus),
             holds: &holds,
             saved: &saved,
             boot_id: &boot_id,
@@ -252,30 +297,60 @@ impl Agent {
         decision.notes.extend(no_reboot);
         self.hardware.temper(&mut decision, &pods, &self.reboot.gpus());
 
+        let has_gpus_to_offer =
+            self.is_serving && self.orders.is_for_containers() && !inventory.gpus.is_empty();
         let circumstances = Circumstances {
-            settings: &self.settings,
+            settings: &settings,
             wish: node.as_ref().map(|node| (node, &plugin_configs)),
             last_good: saved.plugin.as_ref(),
             inventory: &inventory,
             plan: &decision.plan,
         };
-        let offering = circumstances.choose(|settings| self.provision.prepare(&inventory, settings, &holds));
+        let offering = circumstances.choose(|settings| {
+            if has_gpus_to_offer { self.provision.prepare(&inventory, settings, &holds) } else { Ok(()) }
+        });
         let mut offer =
             gpuwright_planner::offer(&inventory, &decision.plan, &offering.settings.scheme(), &holds);
         if self.reboot.is_draining() {
             offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
         }
         self.health.mark(&mut offer, &inventory);
-        decision.findings.extend(self.provision.restrain(&mut offer, &inventory, &offering.settings, &holds));
+        if self.is_serving {
+            decision.findings.extend(self.provision.restrain(
+                &mut offer,
+                &inventory,
+                &offering.settings,
+                &holds,
+            ));
+        }
+        let mut traffic =
+            passthrough::direct(&self.orders, &bus, &inventory, &saved.earlier_drivers, &holds, &mut offer);
+        traffic.findings.extend(self.hardware.temper_moves(&mut traffic.moves));
+        if self.hardware.bus().is_none() {
+            traffic.earlier = saved.earlier_drivers;
+            traffic.findings = self
+                .hardware
+                .bus_failure()
+                .filter(|_| self.orders.is_for_vms())
+                .map(|error| Finding::new(Reason::PassthroughRefused, error))
+                .into_iter()
+                .collect();
+        }
+        if self.is_serving {
+            traffic.findings.extend(self.provision.prepare_passages(&traffic.passages, &mut offer));
+        }
         if let Some(plugin) = &self.plugin {
             let mut ledger = plugin.ledger();
-            (ledger.handover, ledger.links) = (self.provision.handover(), inventory.links.clone());
-            ledger.follow(&offer, &holds, &self.hardware.busy());
+            if self.is_serving {
+                (ledger.handover, ledger.links, ledger.passages) =
+                    (self.provision.handover(), inventory.links.clone(), traffic.passages.clone());
+                ledger.follow(&offer, &holds, &self.hardware.busy());
+            }
             if self.survey.wants_refresh(ledger.is_unsettled() || !self.reboot.gpus().is_empty()) {
                 ledger.resend();
             }
         }
-        Some(Assessment { node, inventory, boot_id, holds, decision, offer, offering })
+        Some(Assessment { node, inventory, boot_id, holds, decision, offer, offering, traffic })
     }
 
     fn review_health(&mut self, inventory: &Inventory, node: Option<&NodeView>, boot_id: &str) {
@@ -321,6 +396,22 @@ impl Agent {
         }
     }
 
+    fn start_moves(&mut self, now: &Assessment, seen: &Acknowledgement) {
+        let is_free = now.node.is_some() && self.hardware.can_move() && !self.comeback.is_running();
+        let Some(pci) = self.seams.pci.clone().filter(|_| is_free) else { return };
+        let moves: Vec<_> =
+            now.traffic.moves.iter().filter(|one| self.seal(&one.devices, seen)).cloned().collect();
+        if !moves.is_empty() {
+            let movers = Movers {
+                gpus: self.seams.gpus.clone(),
+                pci,
+                clients: self.clients.clone(),
+                journal: self.journal.clone(),
+            };
+            self.hardware.start_moves(movers, moves);
+        }
+    }
+
     fn may_evict(&self, now: &Assessment) -> bool {
         let is_drained = self.plugin.as_ref().is_some_and(|plugin| plugin.ledger().exposed().is_empty());
         is_drained && now.node.as_ref().and_then(|node| node.evict).unwrap_or(self.settings.evict)
@@ -334,7 +425,9 @@ impl Agent {
             (saved.health, saved.mps) =
                 (self.health.record.clone(), self.provision.daemons.clone().unwrap_or_default());
             saved.plugin = now.offering.choice.clone();
+            saved.orders = self.has_orders.then(|| self.orders.clone());
             if is_steady {
+                saved.earlier_drivers = now.traffic.earlier.clone();
                 saved.has_served = true;
                 (saved.selected, saved.reached) =
                     (now.decision.selected.clone(), now.decision.reached.clone());

@@ -2,24 +2,43 @@
 
 use std::collections::BTreeSet;
 
-use gpuwright_api::{FENCE_TAINT, MIG_CONFIG_LABEL, MigState, NOT_READY_TAINT, Reason};
+use gpuwright_api::{
+    FENCE_TAINT, INSTANCES_LABEL, MIG_CONFIG_LABEL, MPS_LABEL, MigState, NOT_READY_TAINT, Reason,
+};
 use gpuwright_model::{Fabric, Plan, join};
 use tokio::time::Instant;
 
 use super::{Agent, Assessment};
 use crate::plugin::Acknowledgement;
 use crate::publish::counts;
-use crate::report::{Finding, Report};
+use crate::report::{Finding, Report, StateLabel};
 use crate::{Duty, NodeView, fence};
 
 impl Agent {
     pub(super) fn report(&mut self, now: &Assessment, seen: &Acknowledgement) -> Report {
-        let Assessment { decision, offer, holds, inventory, offering, .. } = now;
-        let mut findings = [decision.findings.clone(), self.hardware.findings()].concat();
+        let Assessment { decision, offer, holds, inventory, offering, traffic, .. } = now;
+        let mut findings =
+            [decision.findings.clone(), self.hardware.findings(), traffic.findings.clone()].concat();
+        findings.retain(|finding| self.orders.is_for_containers() || finding.reason != Reason::NoDriver);
+        findings.extend(self.misorder.clone());
         findings.extend(self.reboot.finding(&now.inventory, holds));
-        findings.extend(self.comeback.advance(!self.hardware.is_working()));
+        if self.rivals.mig_manager.is_none() {
+            findings.extend(self.comeback.advance(!self.hardware.is_working()));
+        }
+        if let Some(rival) = self
+            .rivals
+            .plugin
+            .as_ref()
+            .filter(|_| findings.iter().any(|finding| finding.reason == Reason::Changing))
+        {
+            findings.retain(|finding| finding.reason != Reason::Changing);
+            findings.push(Finding::new(
+                Reason::WaitingForRival,
+                format!("No GPU can change while {rival} offers it"),
+            ));
+        }
         if self.plugin.is_some() {
-            findings.extend(offering.finding.clone());
+            findings.extend(offering.finding.clone().filter(|_| self.orders.is_for_containers()));
             let starting = inventory.gpus.iter().filter(|gpu| gpu.fabric == Some(Fabric::Starting));
             findings.extend(starting.map(|gpu| {
                 Finding::on(
@@ -40,7 +59,7 @@ impl Agent {
                 .map(|(cause, _)| format!("Devices cannot be withdrawn yet: {cause}"));
             findings.extend(unfenced.map(|text| Finding::new(Reason::WaitingForKubelet, text)));
         }
-        if self.plugin.is_some() && findings.is_empty() {
+        if self.is_serving && findings.is_empty() {
             // All that can be left is hardware that a pod holds under an earlier name.
             let is_cordoned = |index| {
                 inventory
@@ -62,27 +81,41 @@ impl Agent {
         let mut notes =
             [decision.notes.clone(), self.evictions.notes(&decision.plan, &self.pods.borrow())].concat();
         notes.extend(self.clients.note());
-        notes.extend(offering.notes.clone());
-        // A GPU that has a job stands in the inventory as it was before.
-        let features = (self.plugin.is_some()
-            && self.settings.feature_labels
-            && self.hardware.busy().is_empty())
-        .then(|| {
-            let machine = self.seams.installation.machine_name(&offering.settings);
-            gpuwright_planner::labels(
-                inventory,
-                &Plan::default(),
-                &offering.settings.scheme(),
-                machine.as_deref(),
-            )
-        });
+        notes.extend([offering.notes.clone(), traffic.notes.clone()].concat());
+        notes.extend(self.orders.note().into_iter().chain(self.attest_failure.clone()));
         let health = self.plugin.as_ref().map(|_| self.health.condition(inventory, holds));
-        Report {
-            config: now.node.as_ref().and_then(NodeView::config).map(str::to_owned),
-            findings,
-            notes,
-            features,
-            health,
+        let mut report = Report { findings, notes, health, ..self.blank_report(now.node.as_ref()) };
+        // A GPU that has a job stands in the inventory as it was before.
+        if self.plugin.is_some() && self.hardware.busy().is_empty() {
+            self.describe(now, &mut report);
+        }
+        report
+    }
+
+    fn blank_report(&self, node: Option<&NodeView>) -> Report {
+        let state_label = match (self.orders.partition, self.orders.is_for_vms()) {
+            (true, _) => StateLabel::Write,
+            (false, true) => StateLabel::Remove,
+            (false, false) => StateLabel::Keep,
+        };
+        let config = node.and_then(NodeView::config).filter(|_| self.orders.partition).map(str::to_owned);
+        Report { config, state_label, own: self.facts(), ..Report::default() }
+    }
+
+    /// Adds the labels that follow from the GPUs.
+    fn describe(&self, Assessment { inventory, offering, .. }: &Assessment, report: &mut Report) {
+        let (scheme, for_containers) = (offering.settings.scheme(), self.orders.is_for_containers());
+        let has_mps = self.provision.daemons.as_ref().is_some_and(|daemons| !daemons.is_empty());
+        report.own.insert(MPS_LABEL.to_owned(), has_mps.then(|| true.to_string()));
+        if self.settings.feature_labels && self.orders.label {
+            let machine = self.seams.installation.machine_name(&offering.settings);
+            let labels =
+                || gpuwright_planner::labels(inventory, &Plan::default(), &scheme, machine.as_deref());
+            report.features = Some(for_containers.then(labels).unwrap_or_default());
+            let is_capable = for_containers && inventory.gpus.iter().any(|gpu| gpu.mig.is_some());
+            let has_instances = !inventory.unreadable.is_empty()
+                || inventory.gpus.iter().any(|gpu| !gpu.instances().is_empty());
+            report.own.insert(INSTANCES_LABEL.to_owned(), is_capable.then(|| has_instances.to_string()));
         }
     }
 
@@ -100,8 +133,12 @@ impl Agent {
     /// Patches the status, and only then lifts the fence, an earlier agent's included.
     pub(super) async fn publish(&mut self, seen: &Acknowledgement, report: Option<&Report>) -> bool {
         let node = self.node.borrow().clone().unwrap_or_default();
-        let change =
-            self.plugin.as_ref().map(|plugin| counts(&plugin.ledger(), seen, &node)).unwrap_or_default();
+        let change = self
+            .plugin
+            .as_ref()
+            .filter(|_| self.is_serving)
+            .map(|plugin| counts(&plugin.ledger(), seen, &node))
+            .unwrap_or_default();
         report.inspect(|report| self.seams.vitals.note_reason(report.reason()));
         let mut written = true;
         let mut change = Some(change);
@@ -128,7 +165,8 @@ impl Agent {
         self.seams.vitals.beat(Some(cause.to_owned()), None);
         let Some(node) = node.filter(|_| !findings.is_empty()) else { return false };
         findings.extend(self.comeback.advance(true));
-        let report = Report { config: node.config().map(str::to_owned), findings, ..Report::default() };
+        self.attest(None);
+        let report = Report { findings, ..self.blank_report(Some(&node)) };
         self.publish(&Acknowledgement::default(), Some(&report)).await;
         false
     }

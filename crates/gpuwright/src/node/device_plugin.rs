@@ -78,6 +78,9 @@ pub async fn run_as_plugin() -> Result<()> {
     let services = Arc::new(Systemd::new(Path::new("/host"), std::time::Duration::ZERO));
     let seams = Seams {
         gpus: hardware.gpus,
+        pci: None,
+        validator: None,
+        policy: gpuwright_agent::fixed_policy(Default::default()),
         cluster: Arc::<Detached>::default(),
         duty: if pod_resources.is_some() { Duty::Agent(kubelet) } else { Duty::DevicePlugin(kubelet) },
         configs: watch::channel(generated()).1,

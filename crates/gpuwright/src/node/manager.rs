@@ -5,9 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use gpuwright_agent::{
-    Configs, Duty, Kubernetes, NodeStore, Seams, Settings, no_plugin_config, watch_config_file,
-};
+use gpuwright_agent::{Configs, Duty, Kubernetes, NodeStore, Seams, no_plugin_config, watch_config_file};
 use gpuwright_formats::mig::NothingToGenerate;
 use gpuwright_formats::unit_override;
 use gpuwright_machine::{Gpus, HostInstallation, below};
@@ -125,6 +123,9 @@ pub async fn run_as_manager() -> Result<()> {
     let (plugin_configs, vitals) = (watch::channel(no_plugin_config()).1, Arc::default());
     let seams = Seams {
         gpus: hardware.gpus,
+        pci: None,
+        validator: None,
+        policy: gpuwright_agent::fixed_policy(Default::default()),
         cluster,
         duty,
         configs,
@@ -135,7 +136,7 @@ pub async fn run_as_manager() -> Result<()> {
         services,
         power,
     };
-    gpuwright_agent::run(seams, Settings { feature_labels: false, ..settings }, shutdown).await;
+    gpuwright_agent::run(seams, settings, shutdown).await;
     Ok(())
 }
 

@@ -5,6 +5,7 @@ mod device_plugin;
 mod discovery;
 mod manager;
 mod plugin_args;
+mod policy_args;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,12 +16,12 @@ pub use device_plugin::{PLUGIN_LINK, read_config, run_as_plugin};
 pub use discovery::{DISCOVERY_LINK, run_as_discovery};
 use gpuwright_agent::{
     Configs, Duty, FileStore, HostClients, Kubernetes, MemoryStore, RebootTurns, Seams, Settings, Store,
-    no_plugin_config, watch_config_file, watch_plugin_config,
+    as_policy_names, no_plugin_config, watch_config_file, watch_plugin_config,
 };
 use gpuwright_formats::mig::MigConfigs;
 use gpuwright_kubelet::KubeletSockets;
 use gpuwright_machine::{HostInstallation, HostPower, Power, Roots, Services, Systemd};
-use gpuwright_model::Fallback;
+use gpuwright_model::{Fallback, ListStrategy};
 pub use manager::{MANAGER_LINK, run_as_manager};
 use plugin_args::PluginArgs;
 use tokio::signal::unix::{SignalKind, signal};
@@ -74,6 +75,8 @@ pub struct AgentArgs {
     feature_labels: bool,
     #[command(flatten)]
     plugin: PluginArgs,
+    #[command(flatten)]
+    policy: policy_args::PolicyArgs,
 }
 
 /// The flags that the agent shares with NVIDIA's MIG manager, and ours that apply to both.
@@ -127,7 +130,7 @@ struct NodeArgs {
 }
 
 /// These names go into URLs and field selectors.
-fn object_name(text: &str) -> Result<String, &'static str> {
+pub fn object_name(text: &str) -> Result<String, &'static str> {
     let is_name = text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
     if is_name { Ok(text.to_owned()) } else { Err("a Kubernetes name has only letters, digits, - and .") }
@@ -204,15 +207,35 @@ pub async fn run_agent(args: AgentArgs, hardware: &HardwareArgs) -> Result<()> {
     let shutdown = termination()?;
     let hardware = hardware.open_as(&args.node.node_name)?;
     let cluster = args.node.connect(false).await?;
+    let policy = args.policy.watch(&cluster);
+    let (mig_source, plugin_source) = (cluster.clone(), cluster.clone());
+    let namespace = args.policy.namespace();
     let configs = match (args.mig_config_file, &args.mig_configmap) {
         (Some(path), _) => watch_config_file(path),
         (None, Some((namespace, name))) => cluster.watch_mig_configmap(namespace, name),
-        (None, None) => watch::channel(generated()).1,
+        (None, None) => {
+            let namespace = namespace.clone();
+            let open = move |name: Option<&str>| {
+                name.map_or_else(
+                    || watch::channel(generated()).1,
+                    |name| mig_source.watch_mig_configmap(&namespace, name),
+                )
+            };
+            as_policy_names(policy.clone(), |policy| policy.mig_configmap.clone(), open)
+        }
     };
     let plugin_configs = match (args.plugin_config_file, &args.plugin_configmap) {
         (Some(path), _) => watch_plugin_config(path),
         (None, Some((namespace, name))) => cluster.watch_plugin_configmap(namespace, name),
-        (None, None) => watch::channel(no_plugin_config()).1,
+        (None, None) => {
+            let open = move |name: Option<&str>| {
+                name.map_or_else(
+                    || watch::channel(no_plugin_config()).1,
+                    |name| plugin_source.watch_plugin_configmap(&namespace, name),
+                )
+            };
+            as_policy_names(policy.clone(), |policy| policy.plugin_configmap.clone(), open)
+        }
     };
     let usual = match &hardware.simulator {
         Some(simulator) => simulator.folder().map(|folder| folder.join("agent")),
@@ -223,7 +246,9 @@ pub async fn run_agent(args: AgentArgs, hardware: &HardwareArgs) -> Result<()> {
         None => Arc::new(MemoryStore::default()),
     };
     let (plugin, mount) = (&args.plugin, &args.node.host_root_mount);
-    let settings = plugin.settings(Settings {
+    let host = if mount.is_dir() { mount.clone() } else { "/".into() };
+    let mut settings = plugin.settings(Settings {
+        facts: args.policy.facts(&host),
         evict: args.evict,
         plugin_label: args.node_label,
         plugin_default: args.default_config,
@@ -231,11 +256,16 @@ pub async fn run_agent(args: AgentArgs, hardware: &HardwareArgs) -> Result<()> {
         feature_labels: args.feature_labels,
         ..args.node.settings(&hardware)
     });
+    if hardware.roots.is_none() && args.policy.is_followed() {
+        // A simulated machine has no files for the policy's CDI specs to name.
+        settings.plugin.list_strategies.get_or_insert(vec![ListStrategy::Envvar]);
+    }
+    let (pci, validator) = (Some(hardware.pci(&host)), args.policy.validator(&host, &hardware));
     let (services, power) = args.node.host(&hardware);
     let installation = Arc::new(HostInstallation {
         mps_folder: plugin.mps_dir.clone().or(hardware.simulated_mps()),
         roots: hardware.roots,
-        host: Some(if mount.is_dir() { mount.clone() } else { "/".into() }),
+        host: Some(host),
         cdi_folder: plugin.cdi_dir.clone(),
     });
     let duty = Duty::Agent(Arc::new(KubeletSockets::new(
@@ -246,6 +276,9 @@ pub async fn run_agent(args: AgentArgs, hardware: &HardwareArgs) -> Result<()> {
     let seams = Seams {
         gpus: hardware.gpus,
         cluster,
+        pci,
+        validator,
+        policy,
         duty,
         configs,
         plugin_configs,

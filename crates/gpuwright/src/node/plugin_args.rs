@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use gpuwright_agent::{HealthChecks, Settings, Vitals};
 use gpuwright_model::{IdStrategy, ListStrategy, MigStrategy, PluginSettings, ReplicaPolicy};
 
@@ -141,11 +141,10 @@ impl PluginArgs {
     pub async fn serve_vitals(&self) -> Result<std::sync::Arc<Vitals>> {
         let vitals = std::sync::Arc::<Vitals>::default();
         if let Some(address) = self.http_address {
-            let listener = tokio::net::TcpListener::bind(address)
-                .await
-                .with_context(|| format!("cannot listen on {address}"))?;
+            let listener = gpuwright_api::probes::listen(address).await.map_err(anyhow::Error::msg)?;
             tracing::info!("serving probes and metrics on {}", listener.local_addr()?);
-            tokio::spawn(vitals.clone().serve(listener));
+            let vitals = vitals.clone();
+            tokio::spawn(gpuwright_api::probes::serve(listener, move |path| vitals.answer(path)));
         }
         Ok(vitals)
     }

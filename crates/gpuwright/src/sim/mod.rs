@@ -7,8 +7,8 @@ mod smi;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpuwright_model::{DeviceId, Fabric, Gpu, GpuIndex, PciId, join};
-use gpuwright_sim::{Capture, Client, Machine, SimGpu, Xid, catalogue, lay_out_driver_root};
+use gpuwright_model::{DeviceId, Fabric, Gpu, GpuIndex, PciAddress, PciFunction, PciId, join};
+use gpuwright_sim::{Capture, Client, Iommu, Machine, SimGpu, Xid, catalogue, lay_out_driver_root};
 
 use crate::hardware::HardwareArgs;
 use crate::output::{self, Format};
@@ -23,7 +23,7 @@ pub enum Command {
         #[arg(short, long, value_enum, default_value = "text")]
         output: Format,
     },
-    /// Start a pretend process on a GPU or MIG device
+    /// Start a pretend process on a GPU or MIG device, or a pretend VM on a PCI address
     Hold {
         uuid: String,
         /// The name of the process
@@ -32,6 +32,8 @@ pub enum Command {
     },
     /// End the processes on a GPU or MIG device
     Release { uuid: String },
+    /// Print the PCI functions with their groups and drivers, as JSON
+    Pci,
     /// Raise an Xid error
     Xid {
         code: u32,
@@ -113,6 +115,8 @@ pub struct SetArgs {
     /// Whether the machine's kernel module is loaded
     #[arg(long, value_name = "BOOL")]
     driver_loaded: Option<bool>,
+    #[arg(long, value_parser = ["off", "on", "iommufd"])]
+    iommu: Option<String>,
 }
 
 pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
@@ -121,13 +125,29 @@ pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
     };
     match command {
         Command::Models { output } => models(output),
+        Command::Hold { uuid, name } if uuid.contains(':') => with(&|machine| {
+            let address = PciAddress::new(&uuid);
+            ensure!(
+                machine.bus().function(&address).is_some_and(PciFunction::is_on_vfio),
+                "no function at {uuid} is bound to VFIO; see \"gpuwright sim pci\""
+            );
+            machine.pci.guests.insert(address, format!("the VM {name}"));
+            Ok(format!("the VM {name} holds {uuid}\n"))
+        }),
+        Command::Pci => with(&|machine| Ok(serde_json::to_string_pretty(&machine.bus().functions)? + "\n")),
         Command::Hold { uuid, name } => with(&|machine| {
             Ok(format!("process {} holds {uuid}\n", machine.hold(&DeviceId::new(&uuid), &name)?))
         }),
         Command::Release { uuid } => with(&|machine| {
             Ok(format!(
                 "{uuid} {}\n",
-                if machine.release(&DeviceId::new(&uuid))? > 0 { "is released" } else { "was not held" }
+                if machine.pci.guests.remove(&PciAddress::new(&uuid)).is_some()
+                    || machine.release(&DeviceId::new(&uuid))? > 0
+                {
+                    "is released"
+                } else {
+                    "was not held"
+                }
             ))
         }),
         Command::Xid { code, gpu, device } => {
@@ -252,6 +272,12 @@ impl SetArgs {
                     names.split_terminator(',').map(|name| Client { name: name.to_owned() }).collect();
             }
         }
+        machine.pci.iommu = match self.iommu.as_deref() {
+            Some("off") => Iommu::Off,
+            Some("iommufd") => Iommu::Iommufd,
+            Some(_) => Iommu::On,
+            None => machine.pci.iommu,
+        };
         match self.driver_loaded {
             Some(true) if !machine.driver_loaded => machine.reload_driver(),
             Some(loaded) => machine.driver_loaded = loaded,

@@ -25,10 +25,16 @@ pub fn run(arguments: &[String], simulator: &Simulator) -> Result<()> {
                 .with(|machine| machine.gpu_mut(index).map(|gpu| gpu.exclusive = mode != "DEFAULT"))?;
             return set.or_else(|code| refuse(255, &code.to_string()));
         }
+        ["-i", name, "-pm", mode @ ("0" | "1")] => {
+            let Some(index) = find(&machine, name) else { return refuse(6, "No devices were found") };
+            let set =
+                simulator.with(|machine| machine.gpu_mut(index).map(|gpu| gpu.persistent = mode == "1"))?;
+            return set.or_else(|code| refuse(255, &code.to_string()));
+        }
         _ => {
             return refuse(
                 2,
-                "This nvidia-smi is simulated, and knows only -L, -r [-i GPU,…] and -i GPU -c MODE.",
+                "This nvidia-smi is simulated, and knows only -L, -r [-i GPU,…], -i GPU -c MODE and -i GPU -pm 0|1.",
             );
         }
     };

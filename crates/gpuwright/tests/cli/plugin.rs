@@ -219,6 +219,15 @@ async fn the_supervisor_starts_restarts_and_stops_the_mps_daemon() {
 }
 
 #[test]
+fn the_agent_takes_every_variable_that_the_operator_passes_on() {
+    let help = Host::new(A100).run("agent --help").ok();
+    assert_eq!(
+        gpuwright_operator::AGENT_VARIABLES.iter().find(|name| !help.contains(&format!(" {name}="))),
+        None
+    );
+}
+
+#[test]
 fn feature_discovery_writes_its_file() {
     let host = Host::at("rtx-pro-6000-max-q", "1g.24gb: 4").with_driver_root();
     host.write("machine", "AB1/AB1-2\n");

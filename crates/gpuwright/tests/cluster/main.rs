@@ -3,7 +3,9 @@
 #![cfg(test)]
 
 mod agent;
+mod chart;
 mod manager;
+mod operator;
 mod plugin;
 
 use std::path::Path;
@@ -15,6 +17,11 @@ use serde_json::json;
 
 fn on_cluster(gpus: &str, test: impl AsyncFnOnce(&Cluster) -> Result<()> + Send) -> Result<()> {
     Cluster::with(Path::new(env!("CARGO_BIN_EXE_gpuwright")), gpus, test)
+}
+
+/// With no nodes there is only an API server. Nothing of gpuwright's is installed.
+fn on_nodes(count: u32, test: impl AsyncFnOnce(&Cluster) -> Result<()> + Send) -> Result<()> {
+    Cluster::with_nodes(Path::new(env!("CARGO_BIN_EXE_gpuwright")), count, "a30", test)
 }
 
 fn library() -> std::path::PathBuf {

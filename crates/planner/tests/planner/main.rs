@@ -3,6 +3,7 @@
 
 mod exhaustive;
 mod offers;
+mod passages;
 mod verdicts;
 
 use std::collections::BTreeMap;

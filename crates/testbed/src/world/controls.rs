@@ -26,6 +26,17 @@ impl World {
             .send_replace(Some(Ok(Arc::new(PluginConfigs::Keys(keys.iter().map(parse).collect())))));
     }
 
+    pub fn set_policy(&self, policy: gpuwright_model::NodePolicy) {
+        self.0.policy.send_replace(Some(Arc::new(policy)));
+    }
+
+    /// A pod of some other DaemonSet, which is there until it is deleted.
+    pub fn add_running_pod(&self, app: &str) {
+        self.0.edit(|state| {
+            state.add_pod(app, PodSpec { app: Some(app.to_owned()), ..PodSpec::default() }, PodStage::Running)
+        });
+    }
+
     pub fn taint(&self, key: &str, on: bool) {
         self.0.edit(|state| state.taint(key, on));
     }

@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuwright_agent::{Chores, Store};
-use gpuwright_machine::{Call, DriverError, Gpus, HostError, Installation, Lock, Power, Reply, Services};
-use gpuwright_model::{
-    DriverFiles, Gpu, GpuIndex, GpuUuid, Inventory, MpsDaemons, PluginSettings, ResourceName, Xid,
+use gpuwright_machine::{
+    Call, DriverError, Gpus, HostError, Installation, Lock, Pci, Power, Reply, Services,
 };
-use gpuwright_sim::{Client, SimGpus};
+use gpuwright_model::{
+    Binding, Bus, Card, DriverFiles, Gpu, GpuIndex, GpuUuid, Inventory, MpsDaemons, PciAddress,
+    PluginSettings, ResourceName, Xid,
+};
+use gpuwright_sim::{Client, SimGpus, SimPci};
 
 use super::World;
 use super::state::{PodSpec, PodStage, Seam, Shared, State};
@@ -104,8 +107,37 @@ impl Gpus for Seam {
         self.gpus.leave_alone(gpus).await;
     }
 
+    async fn let_go(&self, gpus: &[GpuUuid]) {
+        self.driver().await.let_go(gpus).await;
+    }
+
     fn try_lock(&self) -> Result<Option<Lock>, DriverError> {
         Ok(Some(Lock::default()))
+    }
+}
+
+impl Seam {
+    fn pci(&self) -> SimPci {
+        SimPci { simulator: self.world.simulator.clone(), deadline: DRIVER_DEADLINE }
+    }
+}
+
+#[async_trait]
+impl Pci for Seam {
+    async fn bus(&self) -> Result<Bus, HostError> {
+        self.pci().bus().await
+    }
+
+    async fn bind(&self, function: &PciAddress, binding: &Binding) -> Result<(), HostError> {
+        self.driver().await;
+        self.world.peek(|state| self.world.judge_bind(state, function));
+        let outcome = self.pci().bind(function, binding).await;
+        self.world.edit(|state| state.promises.note_rebinding(self.world.gpus()));
+        outcome
+    }
+
+    async fn users(&self, card: &Card) -> Vec<String> {
+        self.pci().users(card).await
     }
 }
 

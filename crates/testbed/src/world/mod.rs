@@ -91,6 +91,7 @@ impl World {
             store: Default::default(),
             configs: watch::Sender::new(Some(Ok(Arc::new(MigConfigs::Generated)))),
             plugin_configs: watch::Sender::new(gpuwright_agent::no_plugin_config()),
+            policy: watch::Sender::new(Some(Arc::default())),
             vitals: Arc::default(),
             state: Mutex::new(state),
             changed: Default::default(),
@@ -134,6 +135,9 @@ impl World {
                 gpus,
                 cluster,
                 duty,
+                pci: (!self.0.setup.as_manager).then(|| seam.clone() as _),
+                validator: None,
+                policy: self.0.policy.subscribe(),
                 configs: self.0.configs.subscribe(),
                 plugin_configs: self.0.plugin_configs.subscribe(),
                 installation: seam.clone(),
@@ -213,13 +217,15 @@ impl World {
             let spared = state.promises.is_upset() || state.agent.is_none() || state.promises.is_unaware();
             state.kubelet.stop();
             state.promises.note_kubelet_restart();
-            Some((spared, state.host.boots))
+            Some((spared, state.host.boots, state.lives))
         };
-        let (Some((spared, boot)), world) = (self.0.edit(stop), self.0.clone()) else { return };
+        let (Some((spared, boot, life)), world) = (self.0.edit(stop), self.0.clone()) else { return };
         tokio::spawn(async move {
             sleep(Duration::from_secs(1)).await;
             if world.peek(|state| state.host.boots == boot) {
-                kubelet::start(world, spared).await;
+                // A call that hangs keeps a new agent from its first look.
+                let is_blind = world.setup.calls_can_hang && world.peek(|state| state.lives != life);
+                kubelet::start(world, spared || is_blind).await;
             }
         });
     }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwright_machine::Call;
-use gpuwright_model::{DeviceId, Gpu, GpuUuid, Inventory, MigMode, MigStrategy, MigWish, Role};
+use gpuwright_model::{
+    DeviceId, Gpu, GpuUuid, Inventory, MigMode, MigStrategy, MigWish, PciAddress, PciFunction, Role,
+};
 use tokio::time::{Instant, sleep};
 
 use super::state::{Shared, State};
@@ -54,6 +56,11 @@ impl Promises {
     pub fn note_kubelet_restart(&mut self) {
         self.kubelet_restarted = Some(Instant::now());
         self.upset(RECOVERY);
+    }
+
+    /// A GPU that comes back from VFIO has lost its instances.
+    pub fn note_rebinding(&mut self, gpus: Vec<Gpu>) {
+        self.changeable.extend(gpus.into_iter().filter(|gpu| gpu.instances().is_empty()).map(|gpu| gpu.uuid));
     }
 
     pub fn kubelet_is_new(&self) -> bool {
@@ -126,8 +133,53 @@ impl Shared {
         }
     }
 
+    /// The pod that holds anything in a function's IOMMU group, under any name.
+    fn holder_of_group(&self, state: &State, address: &PciAddress) -> Option<String> {
+        let bus = self.machine(|machine| machine.bus());
+        let group = bus.function(address)?.group;
+        let mut names: Vec<_> = group.iter().map(u32::to_string).collect();
+        for member in bus.functions.iter().filter(|member| member.group == group) {
+            let gpu = self.gpus().into_iter().find(|gpu| gpu.pci_address == member.address);
+            names.extend(
+                gpu.iter()
+                    .flat_map(Gpu::device_ids)
+                    .map(|id| id.to_string())
+                    .chain([member.address.to_string()]),
+            );
+        }
+        state
+            .pods
+            .iter()
+            .find(|(_, pod)| pod.held().is_some_and(|id| names.iter().any(|name| name == id.uuid())))
+            .map(|(name, _)| name.clone())
+    }
+
+    pub fn judge_bind(&self, state: &mut State, address: &PciAddress) {
+        if let Some(name) = self.holder_of_group(state, address) {
+            state
+                .promises
+                .broken(format!("a held device was disturbed: {address} was rebound under pod {name}"));
+        }
+    }
+
     /// A pod gets a device that exists, and that nobody else has.
     pub fn judge_grant(&self, state: &mut State, pod: &str, device: &DeviceId) {
+        let is_named = |function: &PciFunction| {
+            function.address.as_str() == device.as_str()
+                || function.group.is_some_and(|group| group.to_string() == device.as_str())
+        };
+        if let Some(function) = self
+            .machine(|machine| machine.bus())
+            .functions
+            .into_iter()
+            .filter(PciFunction::is_on_vfio)
+            .find(is_named)
+        {
+            let owner = self.holder_of_group(state, &function.address);
+            return owner.map_or((), |owner| {
+                state.promises.broken(format!("pod {pod} was given {device}, which pod {owner} holds"))
+            });
+        }
         let gpu = self.gpus().into_iter().find(|gpu| gpu.device_ids().any(|id| id == device.physical()));
         let Some(gpu) = gpu else {
             if !state.promises.is_unaware() {
@@ -167,7 +219,15 @@ impl Shared {
         match self.deviating(state) {
             None => return Some("the config cannot work".to_owned()),
             Some(gpus) if !gpus.is_empty() => return Some(format!("{gpus:?} differ from the config")),
-            Some(_) if self.setup.as_manager => return None,
+            Some(_)
+                if self.setup.as_manager
+                    || state
+                        .node
+                        .label("nvidia.com/gpu.deploy.device-plugin")
+                        .is_some_and(|value| value != "true") =>
+            {
+                return None;
+            }
             Some(_) => {}
         }
         let is_whole =

@@ -138,6 +138,7 @@ pub(super) struct Shared {
     pub store: MemoryStore,
     pub configs: watch::Sender<Configs>,
     pub plugin_configs: watch::Sender<PluginChoices>,
+    pub policy: watch::Sender<gpuwright_agent::Policy>,
     pub vitals: Arc<Vitals>,
     pub state: Mutex<State>,
     /// Not a watch channel, which wakes its waiters in a random order.

@@ -7,8 +7,10 @@ mod features;
 mod health;
 mod histories;
 mod holders;
+mod jobs;
 mod manager;
 mod modes;
+mod passthrough;
 mod sharing;
 
 use std::time::Duration;

@@ -1,13 +1,17 @@
 //! The loop's knowledge of the GPUs, and the jobs that change them. Both run beside the loop, which never waits
 //! for the driver.
 
+mod moves;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwright_api::Reason;
-use gpuwright_machine::{Call, DriverError, Gpus, Job};
-use gpuwright_model::{DeviceId, Gpu, GpuIndex, GpuUuid, Inventory, MigMode, Role, Verdict, Xid};
+use gpuwright_machine::{Call, DriverError, Gpus, HostError, Job, Pci};
+use gpuwright_model::{
+    Bus, DeviceId, Gpu, GpuIndex, GpuUuid, Inventory, MigMode, PciFunction, Role, Verdict, Xid,
+};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -27,7 +31,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 const LAST_RESORT: Duration = Duration::from_secs(3600);
 
 enum Done {
-    Looked(Result<Inventory, DriverError>),
+    Looked(Option<Result<Bus, HostError>>, Result<Inventory, DriverError>),
+    Moved(crate::rebind::Mishaps),
     Worked(GpuUuid, Outcome),
     Heard(Vec<Xid>),
 }
@@ -50,6 +55,9 @@ struct Setback {
 
 pub(crate) struct Hardware {
     gpus: Arc<dyn Gpus>,
+    pci: Option<Arc<dyn Pci>>,
+    bus: Option<Result<Bus, HostError>>,
+    moves: moves::Moves,
     clients: Arc<Clients>,
     /// A GPU that has a job, or could not be read this time, stands here as it was before.
     inventory: Option<Inventory>,
@@ -71,6 +79,10 @@ pub(crate) struct Hardware {
     skipping: BTreeSet<GpuUuid>,
 }
 
+fn backoff(attempts: u32) -> Duration {
+    Duration::from_millis(500 << attempts.min(10)).min(LONGEST_BACKOFF)
+}
+
 async fn listen(gpus: Arc<dyn Gpus>) -> Done {
     loop {
         tokio::time::sleep(XID_PERIOD).await;
@@ -82,11 +94,14 @@ async fn listen(gpus: Arc<dyn Gpus>) -> Done {
 }
 
 impl Hardware {
-    pub fn new(gpus: Arc<dyn Gpus>, clients: Arc<Clients>) -> Self {
+    pub fn new(gpus: Arc<dyn Gpus>, pci: Option<Arc<dyn Pci>>, clients: Arc<Clients>) -> Self {
         let mut tasks = JoinSet::new();
         tasks.spawn(listen(gpus.clone()));
         Self {
             gpus,
+            pci,
+            bus: None,
+            moves: moves::Moves::default(),
             clients,
             inventory: None,
             failure: None,
@@ -106,6 +121,24 @@ impl Hardware {
 
     pub fn inventory(&self) -> Option<&Inventory> {
         self.inventory.as_ref()
+    }
+
+    pub fn bus(&self) -> Option<&Bus> {
+        self.bus.as_ref()?.as_ref().ok()
+    }
+
+    pub fn bus_failure(&self) -> Option<&HostError> {
+        self.bus.as_ref()?.as_ref().err()
+    }
+
+    pub fn has_driver(&self) -> bool {
+        self.failure.is_none()
+    }
+
+    /// Whether neither the bus nor a driver shows a GPU.
+    pub fn is_bare(&self) -> bool {
+        self.bus().is_some_and(|bus| bus.gpus().next().is_none())
+            && self.inventory.as_ref().is_none_or(|all| all.gpus.is_empty() && all.unreadable.is_empty())
     }
 
     pub fn take_xids(&mut self) -> Vec<Xid> {
@@ -131,11 +164,14 @@ impl Hardware {
     }
 
     pub fn busy(&self) -> BTreeSet<GpuIndex> {
-        self.jobs.values().map(|running| running.job.gpu.index).collect()
+        // A move renumbers the driver's GPUs, so it counts for all.
+        let moving =
+            self.bus().filter(|_| self.is_moving()).into_iter().flat_map(Bus::cards).map(|card| card.index);
+        self.jobs.values().map(|running| running.job.gpu.index).chain(moving).collect()
     }
 
     pub fn is_working(&self) -> bool {
-        self.jobs.values().any(|running| running.ended.is_none())
+        self.moves.is_running() || self.jobs.values().any(|running| running.ended.is_none())
     }
 
     /// Whether a job can start on a GPU: it has none, and was read at the last look.
@@ -146,6 +182,7 @@ impl Hardware {
             .flat_map(|inventory| &inventory.unreadable)
             .any(|bad| bad.index == gpu.index);
         self.failure.is_none()
+            && !self.is_moving()
             && !unreadable
             && !self.unread.contains(&gpu.uuid)
             && !self.jobs.contains_key(&gpu.uuid)
@@ -245,18 +282,32 @@ impl Hardware {
     pub async fn changed(&mut self, waiting: bool) {
         loop {
             self.begin_look_if_wanted();
-            let next_look = self.looked_at + if waiting { WAITING_PERIOD } else { IDLE_PERIOD };
+            let next_look = self.looked_at
+                + if waiting {
+                    WAITING_PERIOD
+                } else if self.is_bare() {
+                    LONGEST_BACKOFF
+                } else {
+                    IDLE_PERIOD
+                };
             let is_looking = self.looks_begun > self.looks_ended;
             let done = tokio::select! {
                 biased;
                 Some(done) = self.tasks.join_next() => done,
-                () = sleep_until(next_look), if !is_looking => {
+                () = sleep_until(next_look), if !is_looking && !self.moves.is_running() => {
                     self.begin_look();
                     continue;
                 }
             };
             match done {
-                Ok(Done::Looked(result)) => return self.take_look(result),
+                Ok(Done::Looked(bus, result)) => {
+                    self.bus = bus;
+                    return self.take_look(result);
+                }
+                Ok(Done::Moved(mishaps)) => {
+                    self.moves.end(mishaps, self.looks_begun + 1);
+                    self.look_again();
+                }
                 Ok(Done::Heard(xids)) => {
                     self.xids.extend(xids);
                     self.tasks.spawn(listen(self.gpus.clone()));
@@ -270,14 +321,14 @@ impl Hardware {
     }
 
     fn begin_look_if_wanted(&mut self) {
-        if self.looks_begun == self.looks_ended && !self.is_current() {
+        if self.looks_begun == self.looks_ended && !self.is_current() && !self.moves.is_running() {
             self.begin_look();
         }
     }
 
     fn begin_look(&mut self) {
         self.looks_begun += 1;
-        let gpus = self.gpus.clone();
+        let (gpus, pci) = (self.gpus.clone(), self.pci.clone());
         let known: BTreeSet<DeviceId> =
             self.inventory.iter().flat_map(|all| &all.gpus).flat_map(Gpu::device_ids).collect();
         let made_by_jobs: BTreeSet<_> = self.jobs.keys().cloned().collect();
@@ -289,6 +340,17 @@ impl Hardware {
             .map(|gpu| (gpu.index, gpu.uuid.clone()))
             .unzip();
         self.tasks.spawn(async move {
+            let bus = match pci {
+                Some(pci) => Some(pci.bus().await),
+                None => None,
+            };
+            if bus
+                .iter()
+                .flatten()
+                .any(|bus| bus.gpus().next().is_some() && bus.gpus().all(PciFunction::is_on_vfio))
+            {
+                return Done::Looked(bus, Ok(Inventory::default()));
+            }
             gpus.leave_alone(&skipped).await;
             let result = gpus.inventory().await;
             // Instances that someone else made, or that a crash left, may have no device nodes yet.
@@ -303,13 +365,17 @@ impl Hardware {
                     tracing::warn!("GPU {}: {error}", gpu.index);
                 }
             }
-            Done::Looked(result)
+            Done::Looked(bus, result)
         });
     }
 
     fn take_look(&mut self, result: Result<Inventory, DriverError>) {
         (self.looks_ended, self.looked_at) = (self.looks_begun, Instant::now());
         self.failure = result.as_ref().err().cloned();
+        self.moves.note_look(self.looks_ended);
+        if let Some((inventory, Ok(bus))) = self.inventory.as_mut().zip(self.bus.as_ref()) {
+            inventory.gpus.retain(|gpu| !bus.function(&gpu.pci_address).is_some_and(PciFunction::is_on_vfio));
+        }
         let Ok(mut fresh) = result else { return };
         // One failed query must not take a GPU's devices from its pods.
         let is_obscured = |gpu: &Gpu| fresh.unreadable.iter().any(|bad| bad.index == gpu.index && !bad.lost);
@@ -349,7 +415,7 @@ impl Hardware {
                 let attempts =
                     self.setbacks.get(&gpu.uuid).map_or(1, |earlier| earlier.attempts.saturating_add(1));
                 let pause = match trouble.remedy {
-                    Remedy::Time => Duration::from_millis(500 << attempts.min(10)).min(LONGEST_BACKOFF),
+                    Remedy::Time => backoff(attempts),
                     _ => LAST_RESORT,
                 };
                 let setback =

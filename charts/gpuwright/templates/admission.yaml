@@ -1,0 +1,94 @@
+{{- /* RBAC cannot say "your own Node". The token of a pod names the pod's node, so these policies can. */}}
+{{- define "gpuwright.admission.opening" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuwright-agent-{{ .name }}
+  labels: {{- include "gpuwright.labels" (list .root "admission") | nindent 4 }}
+spec:
+  policyName: gpuwright-agent-{{ .name }}
+  validationActions: [Deny]
+  {{- if eq .name "evictions" }}
+  paramRef: {selector: {}, parameterNotFoundAction: Deny}
+  {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuwright-agent-{{ .name }}
+  labels: {{- include "gpuwright.labels" (list .root "admission") | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: [{{ .group | quote }}], apiVersions: [v1], operations: {{ toJson .operations }}, resources: {{ toJson .resources }}, scope: "*"}
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:gpuwright-agent'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+{{- end }}
+
+{{- if .Values.admissionPolicy.enabled }}
+{{- include "gpuwright.admission.opening" (dict "root" . "name" "nodes" "group" "" "operations" (list "UPDATE") "resources" (list "nodes" "nodes/status")) }}
+    - {name: old, expression: "oldObject.metadata.?labels.orValue({})"}
+    - {name: now, expression: "object.metadata.?labels.orValue({})"}
+    - name: changed
+      expression: variables.now.filter(key, variables.old[?key] != variables.now[?key]) + variables.old.filter(key, !(key in variables.now))
+    - name: foreign
+      expression: >-
+        variables.changed.filter(key,
+          !key.matches('^gpuwright[.]dev/(simulated|mixed-models|mig-instances|mps|pci-10de[.]present|kernel-version[.]full|system-os_release[.](ID|VERSION_ID))$') &&
+          !key.matches('^nvidia[.]com/(cuda[.].*|mig-.*|gfd[.]timestamp|mps[.]capable|mig[.](capable|strategy|config[.]state)|vgpu[.](present|host-driver-.*))$') &&
+          !key.matches('^nvidia[.]com/gpu[.]((compute|engines|slices)[.].*|machine|product|count|memory|replicas|sharing-strategy|family|mode|clique|multiprocessors)$') &&
+          !(key.matches('^nvidia[.]com/gpu[.]deploy[.](dcgm|dcgm-exporter|nvsm|client)$') &&
+            [variables.old, variables.now].all(labels, labels[?key].orValue('') in ['true', 'paused-for-mig-change'])))
+    - {name: before, expression: "oldObject.spec.?taints.orValue([]).filter(taint, taint.key != 'gpuwright.dev/changing')"}
+    - {name: after, expression: "object.spec.?taints.orValue([]).filter(taint, taint.key != 'gpuwright.dev/changing' || taint.effect != 'NoSchedule')"}
+  validations:
+    - expression: object.metadata.name == variables.node
+      message: an agent may change only the Node that its pod runs on
+    - expression: size(variables.foreign) == 0
+      messageExpression: "'an agent may not change the label ' + variables.foreign[0]"
+    - expression: variables.after == variables.before || variables.after == variables.before.filter(taint, taint.key != 'gpuwright.dev/not-ready')
+      message: an agent may change only its own taints
+    - expression: >-
+        ['annotations', 'finalizers', 'ownerReferences'].all(key, dyn(object.metadata)[?key] == dyn(oldObject.metadata)[?key]) &&
+        [dyn(object.spec), dyn(oldObject.spec)].all(spec, spec.all(key, key == 'taints' || dyn(object.spec)[?key] == dyn(oldObject.spec)[?key]))
+      message: an agent may change only labels, taints and the status
+    - expression: >-
+        [dyn(object.status), dyn(oldObject.status)].all(status, status.all(field,
+          field == 'conditions' ?
+            object.status.?conditions.orValue([]).filter(it, !(it.type in ['GPUsConfigured', 'GPUsHealthy'])) ==
+            oldObject.status.?conditions.orValue([]).filter(it, !(it.type in ['GPUsConfigured', 'GPUsHealthy'])) :
+          field in ['capacity', 'allocatable'] ?
+            status[field].all(name, name.startsWith('nvidia.com/') || dyn(object.status)[?field][?name] == dyn(oldObject.status)[?field][?name]) :
+            dyn(object.status)[?field] == dyn(oldObject.status)[?field]))
+      message: an agent may change only its own conditions and resources in the status
+
+{{- include "gpuwright.admission.opening" (dict "root" . "name" "events" "group" "events.k8s.io" "operations" (list "CREATE") "resources" (list "events")) }}
+  validations:
+    - expression: object.regarding.kind == 'Node' && object.regarding.name == variables.node
+      message: an agent may report only on the Node that its pod runs on
+
+{{- if .Values.agent.evict }}
+{{- include "gpuwright.admission.opening" (dict "root" . "name" "evictions" "group" "" "operations" (list "CREATE") "resources" (list "pods/eviction")) }}
+  # An Eviction does not say where its pod is, so the namespace's pods are the parameters.
+  paramKind: {apiVersion: v1, kind: Pod}
+  validations:
+    - expression: params.metadata.name != request.name || params.spec.?nodeName.orValue('-') == variables.node
+      message: an agent may evict only the pods of its own node
+{{- end }}
+
+{{- if include "gpuwright.reboots" . }}
+{{- include "gpuwright.admission.opening" (dict "root" . "name" "leases" "group" "coordination.k8s.io" "operations" (list "CREATE" "UPDATE") "resources" (list "leases")) }}
+  validations:
+    - expression: object.metadata.name.startsWith('gpuwright-reboot-') && object.spec.?holderIdentity.orValue(variables.node) == variables.node
+      message: an agent may take only a turn to reboot, and only for its own node
+{{- end }}
+{{- end }}

@@ -1,0 +1,80 @@
+{{- if .Values.agentOnly }}
+{{- $values := include "gpuwright.values" . | fromJson }}
+{{- $own := include "gpuwright.agentPod" . | fromJson }}
+{{- $disabled := list }}
+{{- range $section, $job := dict "devicePlugin" "device-plugin" "gfd" "gpu-feature-discovery" "migManager" "mig-manager" }}
+{{- if not (get $values $section).enabled }}{{ $disabled = append $disabled $job }}{{ end }}
+{{- end }}
+{{- $policy := dict "format" 1 "disabled" $disabled "default_strategy" "none" }}
+{{- with $values.migStrategy }}{{ $_ := set $policy "plugin" (dict "mig_strategy" .) }}{{ end }}
+{{- with dig "migManager" "config" "name" "" $values }}{{ $_ := set $policy "mig_configmap" . }}{{ end }}
+{{- with $values.config.name | default (and $values.config.map "gpuwright-plugin-configs") }}{{ $_ := set $policy "plugin_configmap" . }}{{ end }}
+{{- with $values.config.default }}{{ $_ := set $policy "plugin_default" . }}{{ end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpuwright-policy
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuwright.labels" (list . "agent") | nindent 4 }}
+data:
+  policy.json: {{ toJson $policy | quote }}
+  clients.yaml: {{ .Files.Get "files/clients.yaml" | quote }}
+
+{{- $variables := dict
+  "GPUWRIGHT_POLICY_CONFIGMAP" (printf "%s/gpuwright-policy" .Release.Namespace)
+  "FALLBACK_STRATEGIES" (join "," $values.config.fallbackStrategies)
+  "MPS_ROOT" $values.mps.root
+  "PASS_DEVICE_SPECS" $values.compatWithCPUManager
+  "DEVICE_LIST_STRATEGY" $values.deviceListStrategy
+  "DEVICE_ID_STRATEGY" $values.deviceIDStrategy
+  "DEVICE_DISCOVERY_STRATEGY" $values.deviceDiscoveryStrategy
+  "GPUWRIGHT_DRIVER_INSTALL_DIR" $values.nvidiaDriverRoot
+  "NVIDIA_DEV_ROOT" $values.nvidiaDevRoot
+  "NVIDIA_CDI_HOOK_PATH" ($values.cdi | default dict).nvidiaHookPath
+  "GDRCOPY_ENABLED" $values.gdrcopyEnabled
+  "GDS_ENABLED" $values.gdsEnabled
+  "MOFED_ENABLED" $values.mofedEnabled }}
+{{- range $name, $pod := .Files.Get "files/pods.json" | fromJson }}
+{{- $container := first $pod.containers }}
+{{- $env := $container.env }}
+{{- range $variable, $value := $variables }}
+{{- if not (kindIs "invalid" $value) }}{{ $env = append $env (dict "name" $variable "value" (toString $value)) }}{{ end }}
+{{- end }}
+{{- $byName := dict }}
+{{- range concat $env $own.env }}{{ $_ := set $byName .name . }}{{ end }}
+{{- $env = list }}
+{{- range $byName }}{{ $env = append $env . }}{{ end }}
+{{- $_ := set $container "env" $env }}
+{{- $_ := set $container "image" (include "gpuwright.image" $) }}
+{{- $_ := set $container "imagePullPolicy" $own.imagePullPolicy }}
+{{- range $pod.volumes }}{{ if eq .name "mps" }}{{ $_ := set .hostPath "path" $values.mps.root }}{{ end }}{{ end }}
+{{- range $key, $value := merge dict $own.nodeSelector ($values.nodeSelector | default dict) }}{{ $_ := set $pod.nodeSelector $key (toString $value) }}{{ end }}
+{{- $_ := set $pod "tolerations" (concat $pod.tolerations ($values.tolerations | default list)) }}
+{{- range $field, $value := dict "priorityClassName" $values.priorityClassName "imagePullSecrets" $own.imagePullSecrets "securityContext" $values.podSecurityContext }}
+{{- if $value }}{{ $_ := set $pod $field $value }}{{ end }}
+{{- end }}
+{{- if eq $name "agent" }}
+{{- $_ := set $pod "volumes" (append $pod.volumes (dict "name" "clients" "configMap" (dict "name" "gpuwright-policy" "optional" true))) }}
+{{- with $own.resources | default $values.resources }}{{ $_ := set $container "resources" . }}{{ end }}
+{{- with $values.affinity }}{{ $_ := set $pod "affinity" . }}{{ end }}
+{{- end }}
+{{- $labels := set (include "gpuwright.labels" (list $ $name) | fromYaml) "app" (print "gpuwright-" $name) }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpuwright-{{ $name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{ toJson $labels }}
+spec:
+  selector: {matchLabels: {app: gpuwright-{{ $name }}}}
+  updateStrategy: {{ eq $name "agent" | ternary $values.updateStrategy (dict "type" "OnDelete") | toJson }}
+  template:
+    metadata:
+      labels: {{ toJson $labels }}
+      {{- with $values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec: {{- toYaml $pod | nindent 6 }}
+{{- end }}
+{{- end }}

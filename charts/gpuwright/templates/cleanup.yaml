@@ -1,0 +1,34 @@
+{{- define "gpuwright.rules.cleanup" }}
+cluster:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- include "gpuwright.rules.namespace" . }}
+namespaced:
+  - {apiGroups: [apps], resources: [deployments], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, create, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, delete]}
+{{- end }}
+
+{{- if .Values.cleanup.enabled }}
+{{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+{{- include "gpuwright.account" (merge (dict "root" . "name" "cleanup" "annotations" $hook) (include "gpuwright.rules.cleanup" . | fromYaml)) }}
+---
+# Where a tool applies hooks as plain objects, this finds gpuwright installed and does nothing.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: gpuwright-cleanup
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuwright.labels" (list . "cleanup") | nindent 4 }}
+  annotations: {{ merge (dict "helm.sh/hook-weight" "1") $hook | toJson }}
+spec:
+  backoffLimit: 2
+  activeDeadlineSeconds: 280
+  template:
+    spec:
+      restartPolicy: Never
+      {{- include "gpuwright.controllerPod" (list . "cleanup") | nindent 6 }}
+          args: [cleanup, --if-uninstalled, --timeout=60s, --kubelet-root-dir, {{ dig "hostPaths" "kubeletRootDir" "/var/lib/kubelet" .Values.AsMap | quote }}]
+{{- end }}

@@ -1,0 +1,25 @@
+{{- if not .Values.agentOnly }}
+{{- $own := .Values.operator | default dict }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpuwright-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuwright.labels" (list . "operator") | nindent 4 }}
+spec:
+  replicas: {{ dig "replicas" 1 $own }}
+  selector:
+    matchLabels: {app.kubernetes.io/name: gpuwright, app.kubernetes.io/component: operator}
+  template:
+    metadata:
+      labels: {{ merge (include "gpuwright.labels" (list . "operator") | fromYaml) ($own.labels | default dict) | toJson }}
+      {{- with $own.annotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      {{- include "gpuwright.controllerPod" (list . "operator") | nindent 6 }}
+          args: [operator, "--http-address=[::]:8081"]
+          ports: [{name: metrics, containerPort: 8081, protocol: TCP}]
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, timeoutSeconds: 2}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 30, timeoutSeconds: 10}
+{{- end }}

@@ -1,0 +1,44 @@
+{{- /* docs/security.md says which feature needs each verb. */}}
+{{- define "gpuwright.rules.agent" }}
+cluster:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  {{- if .Values.agent.evict }}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  {{- end }}
+namespaced:
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+  {{- if include "gpuwright.reboots" . }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
+  {{- end }}
+{{- end }}
+
+{{- define "gpuwright.rules.namespace" }}
+  {{- if (.Values.psa | default dict).enabled }}
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [{{ .Release.Namespace | quote }}], verbs: [get, patch]}
+  {{- end }}
+{{- end }}
+
+{{- define "gpuwright.rules.operator" }}
+cluster:
+  - {apiGroups: [nvidia.com], resources: [clusterpolicies], verbs: [list, watch]}
+  - {apiGroups: [nvidia.com], resources: [clusterpolicies/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [53822513.nvidia.com], verbs: [list, watch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  {{- include "gpuwright.rules.namespace" . }}
+namespaced:
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuwright-policy], verbs: [update]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuwright-operator], verbs: [get, list, watch, patch]}
+{{- end }}
+
+{{- include "gpuwright.account" (merge (dict "root" . "name" "agent") (include "gpuwright.rules.agent" . | fromYaml)) }}
+{{- if not .Values.agentOnly }}
+{{ include "gpuwright.account" (merge (dict "root" . "name" "operator") (include "gpuwright.rules.operator" . | fromYaml)) }}
+{{- end }}

@@ -1,0 +1,32 @@
+# Besides these, the chart takes the values of NVIDIA's GPU Operator, with that chart's defaults (files/defaults.yaml).
+# With `agentOnly` it takes those of NVIDIA's device plugin chart instead. A value that has no effect is named in the
+# install notes and in the policy's status.
+
+# Run the agent as a plain DaemonSet, with no operator and no ClusterPolicy.
+agentOnly: false
+
+image:
+  repository: localhost/gpuwright
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+agent:
+  # Evict the pods that are in the way of a change. Without this the agent has no right to.
+  evict: false
+  # Reboot a node when only that completes a MIG mode change. WITH_REBOOT in migManager.env does the same.
+  reboot: false
+  # Simulate these GPUs on every node that the agent runs on, such as "h100-sxm-80gb:2".
+  sim: ""
+  env: []
+  resources: {}
+  nodeSelector: {}
+
+# Confine each agent to its own Node, our keys on it, and its pods.
+admissionPolicy:
+  enabled: true
+
+# Run `gpuwright cleanup` after an uninstall.
+cleanup:
+  enabled: true

@@ -1,0 +1,53 @@
+//! The Node labels on which the operator and the agent must agree.
+
+use gpuwright_model::{Sandbox, Workload};
+
+/// The Node label that chooses a [`Workload`], where the policy allows VMs.
+pub const WORKLOAD_LABEL: &str = "nvidia.com/gpu.workload.config";
+
+/// `true` on a node with a GPU.
+pub const PRESENT_LABEL: &str = "nvidia.com/gpu.present";
+
+/// Exactly `false` takes every operand off a node.
+pub const OPERANDS_LABEL: &str = "nvidia.com/gpu.deploy.operands";
+
+/// With `true`, the agent also does the jobs whose deploy labels are `false` to keep NVIDIA's pods away.
+pub const MANAGED_LABEL: &str = "gpuwright.dev/managed";
+
+/// Node Feature Discovery's labels start with this, and the agent's own versions of them with [`OUR_PREFIX`].
+pub const NFD_PREFIX: &str = "feature.node.kubernetes.io/";
+pub const OUR_PREFIX: &str = "gpuwright.dev/";
+
+/// Facts about a node, as the endings of those labels.
+pub const GPU_FACT: &str = "pci-10de.present";
+pub const OS_FACT: &str = "system-os_release.ID";
+pub const OS_VERSION_FACT: &str = "system-os_release.VERSION_ID";
+pub const KERNEL_FACT: &str = "kernel-version.full";
+
+/// Whether any GPU has MIG instances. Only a node with a MIG-capable GPU has it.
+pub const INSTANCES_LABEL: &str = "gpuwright.dev/mig-instances";
+
+/// `true` while a node needs `gpuwright mps`.
+pub const MPS_LABEL: &str = "gpuwright.dev/mps";
+
+/// The Node annotation that lists the labels which the operator added, without `nvidia.com/`.
+pub const ADDED_ANNOTATION: &str = "gpuwright.dev/added";
+
+/// The ConfigMap with the [`NodePolicy`](gpuwright_model::NodePolicy), and its key.
+pub const POLICY_CONFIGMAP: &str = "gpuwright-policy";
+pub const POLICY_KEY: &str = "policy.json";
+
+/// The field managers of our writes.
+pub const AGENT_MANAGER: &str = "gpuwright";
+pub const OPERATOR_MANAGER: &str = "gpuwright-operator";
+
+/// A misspelt label is an error, never the default: that could take a GPU from a VM.
+pub fn workload(label: Option<&str>, sandbox: Option<&Sandbox>) -> Result<Workload, String> {
+    match (sandbox, label.filter(|value| !value.is_empty())) {
+        (None, _) => Ok(Workload::Container),
+        (Some(sandbox), None) => Ok(sandbox.default_workload),
+        (Some(_), Some(value)) => {
+            value.parse().map_err(|cause| format!("the label {WORKLOAD_LABEL} is wrong: {cause}"))
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The small HTTP server for probes and metrics.
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use http_body_util::Full;
+use hyper::Response;
+use hyper::body::Bytes;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
+const MOST_CONNECTIONS: usize = 32;
+
+/// `[::]` is every address, also on a machine without IPv6.
+pub async fn listen(address: SocketAddr) -> Result<TcpListener, String> {
+    let listener = match TcpListener::bind(address).await {
+        Err(_) if address.is_ipv6() && address.ip().is_unspecified() => {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
+        }
+        bound => bound,
+    };
+    listener.map_err(|error| format!("cannot listen on {address}: {error}"))
+}
+
+/// `answer` gives the status and the body for a path.
+pub async fn serve(listener: TcpListener, answer: impl Fn(&str) -> (u16, String) + Clone + Send + 'static) {
+    let mut connections = JoinSet::new();
+    loop {
+        while connections.try_join_next().is_some()
+            || (connections.len() >= MOST_CONNECTIONS && connections.join_next().await.is_some())
+        {}
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let answer = answer.clone();
+        let service = hyper::service::service_fn(move |request| {
+            let path = request.uri().path();
+            std::future::ready(Ok::<_, Infallible>(respond(path, answer(path))))
+        });
+        let connection = hyper::server::conn::http1::Builder::new()
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(stream), service);
+        connections.spawn(timeout(REQUEST_DEADLINE, connection));
+    }
+}
+
+fn respond(path: &str, (status, body): (u16, String)) -> Response<Full<Bytes>> {
+    let kind = match path {
+        "/metrics" => "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        _ => "text/plain; charset=utf-8",
+    };
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = hyper::StatusCode::from_u16(status).unwrap_or_default();
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    response
+}

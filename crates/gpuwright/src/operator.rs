@@ -1,0 +1,75 @@
+//! `gpuwright operator`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use gpuwright_operator::{AgentPod, Operator, Pulse, Settings};
+
+use crate::node::{object_name, termination};
+use crate::output::{self, Logs};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    /// Tells this operator from others in the election [default: random]
+    #[arg(long, env = "POD_NAME", value_name = "NAME")]
+    identity: Option<String>,
+}
+
+/// The flags that `cleanup` takes too.
+#[derive(clap::Args)]
+pub struct ClusterArgs {
+    /// [default: KUBECONFIG, ~/.kube/config, or the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Where the operands are
+    #[arg(short, long, env = "OPERATOR_NAMESPACE", value_name = "NAME", default_value = "gpuwright", value_parser = object_name)]
+    namespace: String,
+    /// gpuwright's own image
+    #[arg(long, env = "GPUWRIGHT_IMAGE", value_name = "REFERENCE")]
+    image: Option<String>,
+    /// For the agent's pod: imagePullPolicy, imagePullSecrets, env, resources, nodeSelector
+    #[arg(long, env = "GPUWRIGHT_AGENT_POD", value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<AgentPod>(text))]
+    agent_pod: Option<AgentPod>,
+    /// Serve /healthz, /readyz and /metrics here, such as 0.0.0.0:8081
+    #[arg(long, env = "GPUWRIGHT_HTTP_ADDRESS", value_name = "ADDRESS:PORT")]
+    http_address: Option<SocketAddr>,
+}
+
+impl ClusterArgs {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            namespace: self.namespace.clone(),
+            identity: None,
+            image: self.image.clone().unwrap_or_default(),
+            agent: self.agent_pod.clone().unwrap_or_default(),
+        }
+    }
+
+    pub async fn serve(&self, answer: impl Fn(&str) -> (u16, String) + Clone + Send + 'static) -> Result<()> {
+        if let Some(address) = self.http_address {
+            let listener = gpuwright_api::probes::listen(address).await.map_err(anyhow::Error::msg)?;
+            tokio::spawn(gpuwright_api::probes::serve(listener, answer));
+        }
+        Ok(())
+    }
+}
+
+pub async fn run(Args { cluster, identity }: Args) -> Result<()> {
+    output::start_logs(Logs::Daemon, false);
+    let (shutdown, client, pulse) = (
+        termination()?,
+        gpuwright_api::client::client(cluster.kubeconfig.as_deref()).await?,
+        Pulse::default(),
+    );
+    let image = cluster
+        .image
+        .clone()
+        .unwrap_or(concat!("localhost/gpuwright:", env!("CARGO_PKG_VERSION")).to_owned());
+    let operator = Operator::new(client, Settings { identity, image, ..cluster.settings() }, pulse.clone());
+    cluster.serve(move |path| pulse.answer(path)).await?;
+    operator.run(shutdown).await;
+    Ok(())
+}

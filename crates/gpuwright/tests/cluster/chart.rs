@@ -1,0 +1,361 @@
+//! The chart and the image, on three real nodes with simulated GPUs.
+
+use std::collections::BTreeMap;
+
+use gpuwright_agent::NodeView;
+use gpuwright_testbed::{NFD_GPU, chart};
+use serde_json::Value;
+
+use super::*;
+
+const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
+const GPU: &str = "nvidia.com/gpu";
+const A30: &str = "nvidia.com/GA100GL_A30_PCIE";
+
+fn values(cluster: &Cluster, values: &Value) -> Result<String> {
+    std::fs::write(cluster.path("values.yaml"), values.to_string())?;
+    Ok(format!("-f {}", cluster.path("values.yaml").display()))
+}
+
+async fn offers(cluster: &Cluster, node: &str, offer: &str) -> Result<NodeView> {
+    cluster
+        .named_until(node, offer, |view| {
+            view.offer() == offer && !view.is_fenced() && view.condition.as_ref().is_some_and(|it| it.ok)
+        })
+        .await
+}
+
+/// Starts a pod that prints one line and stays, and returns that line.
+async fn run_on(cluster: &Cluster, node: &str, name: &str, resource: &str, line: &str) -> Result<String> {
+    let container = json!({"name": "c", "image": "localhost/busybox:1", "command": ["sh", "-c", format!("trap exit TERM; echo {line}; sleep inf & wait")], "resources": {"limits": {resource: 1}}});
+    let spec = json!({"restartPolicy": "Never", "nodeSelector": {"kubernetes.io/hostname": node}, "containers": [container]});
+    cluster
+        .apply(
+            &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}).to_string(),
+        )
+        .await?;
+    Ok(cluster.device_of(name).await?.to_string())
+}
+
+/// Each pod's name, with the ID of its container.
+async fn containers(cluster: &Cluster, selection: &str) -> Result<String> {
+    cluster.kubectl(&format!("get pods {selection} -o jsonpath={{.items[*].metadata.name}}{{.items[*].status.containerStatuses[*].containerID}}{{.items[*].status.phase}}")).await
+}
+
+/// What an uninstall must leave as it was.
+async fn outlines(cluster: &Cluster) -> Result<BTreeMap<&'static str, Value>> {
+    let mut all = BTreeMap::new();
+    for name in NODES {
+        let node = serde_json::to_value(cluster.nodes().get(name).await?)?;
+        let conditions: Vec<_> =
+            node["status"]["conditions"].as_array().unwrap().iter().map(|it| &it["type"]).collect();
+        all.insert(
+            name,
+            json!([
+                node["metadata"]["labels"],
+                node["metadata"]["annotations"],
+                node["spec"]["taints"],
+                conditions
+            ]),
+        );
+    }
+    Ok(all)
+}
+
+async fn agents_are_rolled_out(cluster: &Cluster, marker: &str) -> Result<()> {
+    let has_marker = async || {
+        Ok(cluster
+            .kubectl("-n gpuwright get daemonset gpuwright-agent -o jsonpath={.spec.template.metadata}")
+            .await?
+            .contains(marker)
+            .then_some(()))
+    };
+    cluster.until(marker, has_marker).await?;
+    cluster.kubectl("-n gpuwright rollout status daemonset/gpuwright-agent --timeout 90s").await.map(drop)
+}
+
+/// With a token like that of the agent's pod on the first node.
+async fn check_confinement(cluster: &Cluster) -> Result<()> {
+    let pod = cluster.kubectl("-n gpuwright get pods -l app=gpuwright-agent --field-selector spec.nodeName=node-1 -o jsonpath={.items[0].metadata.name}").await?;
+    cluster
+        .sign_in("gpuwright", &format!("gpuwright-agent --bound-object-kind Pod --bound-object-name {pod}"))
+        .await?;
+    let as_agent = async |line: &str| {
+        cluster.kubectl(&format!("--kubeconfig {} {line}", cluster.path("agent.kubeconfig").display())).await
+    };
+    let evict = async |name: &str| {
+        std::fs::write(
+            cluster.path("eviction"),
+            json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}).to_string(),
+        )?;
+        as_agent(&format!(
+            "create --raw /api/v1/namespaces/default/pods/{name}/eviction?dryRun=All -f {}",
+            cluster.path("eviction").display()
+        ))
+        .await
+    };
+    as_agent("label node node-1 --overwrite nvidia.com/gpu.count=9 --dry-run=server").await?;
+    evict("train").await?;
+    assert!(
+        evict("vm").await.is_err_and(|refusal| refusal.to_string().contains("only the pods of its own node"))
+    );
+    for (line, cause) in [
+        ("label node node-2 --overwrite nvidia.com/gpu.count=9", "only the Node that its pod runs on"),
+        ("label node node-1 node-role.kubernetes.io/control-plane=", "the label node-role"),
+        ("label node node-1 --overwrite nvidia.com/mig.config=other", "the label nvidia.com/mig.config"),
+        ("label node node-1 kubernetes.io/os-", "the label kubernetes.io/os"),
+        ("taint node node-1 other:NoSchedule", "only its own taints"),
+        ("annotate node node-1 other=x", "only labels, taints and the status"),
+        ("cordon node-1", "only labels, taints and the status"),
+        (
+            r#"patch node node-1 --subresource status -p {"status":{"allocatable":{"cpu":"99"}}}"#,
+            "only its own conditions",
+        ),
+        (
+            r#"patch node node-1 --subresource status -p {"status":{"conditions":[{"type":"Ready","status":"False"}]}}"#,
+            "only its own conditions",
+        ),
+    ] {
+        let outcome = as_agent(line).await;
+        assert!(
+            outcome.as_ref().is_err_and(|refusal| refusal.to_string().contains(cause)),
+            "{line}: {outcome:?}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn one_install_serves_containers_vms_and_mps_through_upgrades_and_uninstalls_without_a_trace() -> Result<()> {
+    on_nodes(3, async |cluster| {
+        cluster.load_image(&library()).await?;
+        cluster.relabel("node-1", json!({"nvidia.com/gpu.workload.config": "container", "nvidia.com/mig.config": "all-2g.12gb", "nvidia.com/gpu.deploy.dcgm": "false"})).await?;
+        cluster.relabel("node-3", json!({"nvidia.com/gpu.workload.config": "container", "nvidia.com/device-plugin.config": "mps"})).await?;
+        let before = outlines(cluster).await?;
+        let configs = json!({"default": "version: v1", "mps": "sharing: {mps: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}"});
+        let mut given = json!({
+            "agent": {"sim": "a30:2", "evict": true},
+            "sandboxWorkloads": {"enabled": true, "defaultWorkload": "vm-passthrough"},
+            "driver": {"enabled": false},
+            "mig": {"strategy": "mixed"},
+            "devicePlugin": {"config": {"create": true, "name": "plugin", "data": configs}},
+            "daemonsets": {"annotations": {"round": "first"}, "rollingUpdate": {"maxUnavailable": 3}},
+            "misspelt": true,
+        });
+        let notes = cluster
+            .helm(&format!("install gpuwright CHART --create-namespace {}", values(cluster, &given)?))
+            .await?;
+        assert!(notes.contains("no effect: misspelt"), "{notes}");
+        for (node, offer) in NODES.into_iter().zip(["mig-2g.12gb=4", "GA100GL_A30_PCIE=2", "gpu=8"]) {
+            offers(cluster, node, offer).await?;
+        }
+        cluster.policy_says("cluster-policy", "ready", &["all 3 GPU nodes", "no effect: misspelt"]).await?;
+        assert_eq!(cluster.view_of("node-3").await?.config(), Some("all-disabled"));
+        let (train, vm, client) = tokio::try_join!(
+            run_on(cluster, "node-1", "train", "nvidia.com/mig-2g.12gb", "$NVIDIA_VISIBLE_DEVICES"),
+            run_on(cluster, "node-2", "vm", A30, "$PCI_RESOURCE_NVIDIA_COM_GA100GL_A30_PCIE /dev/vfio/*"),
+            run_on(cluster, "node-3", "client", GPU, "$(ls $CUDA_MPS_PIPE_DIRECTORY)"),
+        )?;
+        assert_eq!(
+            (&train[..4], vm.as_str(), client.as_str()),
+            ("MIG-", "0000:1a:00.0 /dev/vfio/20 /dev/vfio/vfio", "control")
+        );
+        assert_eq!(
+            cluster.on_nth_node(2, "cd /run/nvidia/validations; ls; cat workload-type").await?,
+            "vfio-pci-ready\nworkload-type\nvm-passthrough"
+        );
+        check_confinement(cluster).await?;
+
+        let machine = |node: &str| {
+            gpuwright_sim::Simulator::in_folder(&cluster.path(node).join("var/lib/gpuwright/sim"), None)?
+                .snapshot()
+        };
+        let at_work = async || {
+            anyhow::Ok((
+                containers(cluster, "").await?,
+                containers(cluster, "-n gpuwright -l app=gpuwright-mps").await?,
+                machine("node-1")?,
+                machine("node-2")?,
+            ))
+        };
+        let (working, agents) = (at_work().await?, containers(cluster, "-n gpuwright").await?);
+        given["devicePlugin"]["config"]["default"] = json!("default");
+        given["gfd"]["enabled"] = json!(false);
+        given["mig"]["strategy"] = json!("single");
+        cluster.helm(&format!("upgrade gpuwright CHART {}", values(cluster, &given)?)).await?;
+        cluster.named_until("node-1", "the new name", |node| node.count(GPU) == 3).await?;
+        assert_eq!(containers(cluster, "-n gpuwright").await?, agents, "a change of intent restarts no pod");
+
+        cluster.kubectl("-n gpuwright delete pods -l app=gpuwright-agent").await?;
+        given["daemonsets"]["annotations"]["round"] = json!("second");
+        cluster.helm(&format!("upgrade gpuwright CHART {}", values(cluster, &given)?)).await?;
+        agents_are_rolled_out(cluster, "second").await?;
+        cluster.helm("rollback gpuwright 1").await?;
+        agents_are_rolled_out(cluster, "first").await?;
+        offers(cluster, "node-1", "mig-2g.12gb=4").await?;
+        assert_eq!(at_work().await?, working);
+
+        cluster.helm("uninstall gpuwright").await?;
+        assert_eq!(
+            (outlines(cluster).await?, containers(cluster, "").await?, machine("node-1")?),
+            (before, working.0, working.2)
+        );
+        let drivers: Vec<_> =
+            machine("node-2")?.bus().gpus().map(|gpu| gpu.driver.clone().unwrap()).collect();
+        assert_eq!(drivers, ["vfio-pci", "nvidia"], "the VM keeps its GPU, and the free one is given back");
+        assert_eq!(cluster.kubectl("-n gpuwright get daemonsets,leases,roles,jobs -o name").await?, "");
+
+        cluster
+            .helm("install again CHART --set agent.sim=a30:2 --set daemonsets.rollingUpdate.maxUnavailable=3")
+            .await?;
+        cluster.kubectl("delete pods train vm client").await?;
+        for (node, offer) in NODES.into_iter().zip(["gpu=4", "gpu=2", "gpu=2"]) {
+            offers(cluster, node, offer).await?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn one_node_moves_from_nvidias_daemonsets_to_the_agent_and_back_with_its_pods_running() -> Result<()> {
+    on_nodes(3, async |cluster| {
+        cluster.load_image(&library()).await?;
+        let jobs = |value: &str| json!({"nvidia.com/gpu.deploy.device-plugin": value, "nvidia.com/gpu.deploy.mig-manager": value});
+        // Our own link stands in for NVIDIA's plugin, and a pod that does nothing for its MIG manager.
+        let env = json!([{"name": "GPUWRIGHT_SIM", "value": "a30:2"}, {"name": "GPUWRIGHT_SIM_DIR", "value": "/var/lib/gpuwright/sim"}]);
+        let plugin = json!({"name": "c", "image": gpuwright_testbed::IMAGE, "command": ["nvidia-device-plugin"], "env": env, "volumeMounts": [{"name": "lib", "mountPath": "/var/lib"}]});
+        for (app, job, container) in [
+            ("nvidia-device-plugin-daemonset", "device-plugin", plugin),
+            ("nvidia-mig-manager", "mig-manager", json!({"name": "c", "image": "localhost/busybox:1"})),
+        ] {
+            let volumes = json!([{"name": "lib", "hostPath": {"path": "/var/lib"}}]);
+            let pod = json!({"terminationGracePeriodSeconds": 2, "nodeSelector": {format!("nvidia.com/gpu.deploy.{job}"): "true"}, "containers": [container], "volumes": volumes});
+            let spec = json!({"selector": {"matchLabels": {"app": app}}, "template": {"metadata": {"labels": {"app": app}}, "spec": pod}});
+            cluster.apply(&json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": app, "namespace": "kube-system"}, "spec": spec}).to_string()).await?;
+        }
+        for node in NODES {
+            cluster.relabel(node, jobs("true")).await?;
+        }
+        let given = json!({"agentOnly": true, "agent": {"sim": "a30:2"}, "migStrategy": "mixed", "nodeSelector": {"gpuwright.dev/managed": true}});
+        cluster
+            .helm(&format!("install gpuwright CHART --create-namespace {}", values(cluster, &given)?))
+            .await?;
+        let held = run_on(cluster, "node-2", "before", GPU, "$NVIDIA_VISIBLE_DEVICES").await?;
+        let others = async || containers(cluster, "-A --field-selector spec.nodeName=node-1").await;
+        let (pod, elsewhere) = (containers(cluster, "").await?, others().await?);
+
+        cluster.relabel("node-2", json!({"gpuwright.dev/managed": "true"})).await?;
+        cluster
+            .named_until("node-2", "the wait", |node| {
+                node.message().contains("Waiting for pod kube-system/nvidia-device-plugin")
+            })
+            .await?;
+        cluster.relabel("node-2", jobs("false")).await?;
+        offers(cluster, "node-2", "gpu=2").await?;
+        assert_ne!(run_on(cluster, "node-2", "during", GPU, "$NVIDIA_VISIBLE_DEVICES").await?, held);
+        cluster.kubectl("delete pod during").await?;
+
+        cluster.relabel("node-2", json!({"gpuwright.dev/managed": null})).await?;
+        cluster
+            .until("the agent to end", async || {
+                Ok(containers(cluster, "-n gpuwright").await?.is_empty().then_some(()))
+            })
+            .await?;
+        cluster.relabel("node-2", jobs("true")).await?;
+        assert_eq!((containers(cluster, "").await?, others().await?), (pod, elsewhere));
+        assert_ne!(run_on(cluster, "node-2", "after", GPU, "$NVIDIA_VISIBLE_DEVICES").await?, held);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn without_nfd_the_agent_finds_out_that_a_node_has_no_gpu_and_later_serves_the_hosts_driver() -> Result<()> {
+    on_nodes(1, async |cluster| {
+        cluster.load_image(&library()).await?;
+        cluster.on_node("mount -t tmpfs tmpfs /sys/bus && mkdir -p /sys/bus/pci/devices && printf 'ID=debian\\nVERSION_ID=\"12\"' >/etc/os-release").await?;
+        cluster
+            .helm("install gpuwright CHART --create-namespace --set mig.strategy=mixed,psa.enabled=true")
+            .await?;
+        cluster.policy_says("cluster-policy", "ready", &["NoGPUNodes"]).await?;
+        let idle = cluster.view_of("node-1").await?;
+        let facts = ["pci-10de.present", "system-os_release.ID", "system-os_release.VERSION_ID"]
+            .map(|name| idle.label(&format!("gpuwright.dev/{name}")));
+        assert_eq!(
+            (facts, &idle.condition, idle.label("nvidia.com/gpu.present")),
+            ([Some("false"), Some("debian"), Some("12")], &None, None)
+        );
+
+        // The real backend, on a simulated driver where a driver container would put it.
+        cluster.lay_out_driver(&library()).await?;
+        cluster
+            .on_node("mv /driver /sim /run/nvidia && ln -sfn ../sim /run/nvidia/driver/simulated-machine")
+            .await?;
+        cluster.relabel("node-1", json!({NFD_GPU: "true", "nvidia.com/mig.config": "all-1g.6gb"})).await?;
+        cluster.kubectl("-n gpuwright delete pods -l app=gpuwright-agent").await?;
+        offers(cluster, "node-1", "mig-1g.6gb=4").await?;
+        let nodes = run_on(
+            cluster,
+            "node-1",
+            "train",
+            "nvidia.com/mig-1g.6gb",
+            "/dev/nvidia-caps/* /usr/lib64/libnvidia-ml.so.1*",
+        )
+        .await?;
+        assert!(nodes.matches("nvidia-cap").count() == 4 && !nodes.contains('*'), "{nodes}");
+        let links = cluster.on_node("ls /run/nvidia/validations; readlink /dev/char/*").await?;
+        assert!(
+            links.starts_with("driver-ready\nplugin-ready\n")
+                && links.matches("nvidia-caps/nvidia-cap").count() == 8,
+            "{links}"
+        );
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn a_second_server_side_apply_changes_nothing_and_another_crd_is_left_as_it_is() -> Result<()> {
+    on_nodes(0, async |cluster| {
+        let theirs = std::fs::read_to_string(format!("{}/crds/clusterpolicies.yaml", chart()))?
+            .replace("name: Status", "name: Theirs");
+        cluster.apply(&theirs).await?;
+        cluster.helm("install gpuwright CHART --set cleanup.enabled=false").await?;
+        cluster.helm("uninstall gpuwright").await?;
+        assert!(
+            cluster
+                .kubectl("get crd clusterpolicies.nvidia.com -o jsonpath={.spec}")
+                .await?
+                .contains("Theirs")
+        );
+
+        let file = cluster.path("manifest.yaml").display().to_string();
+        for (flags, has_extras) in [
+            ("--set agentOnly=true,config.map.default=x", false),
+            ("--set agent.evict=true,agent.reboot=true,psa.enabled=true", true),
+        ] {
+            let render = async || cluster.helm(&format!("template gpuwright CHART {flags}")).await;
+            let manifest = render().await?;
+            assert_eq!(manifest, render().await?);
+            assert_eq!(
+                ["pods/eviction", "\"create\",\"update\"]", "namespaces"]
+                    .map(|right| manifest.contains(right)),
+                [has_extras; 3]
+            );
+            std::fs::write(&file, manifest)?;
+            cluster.kubectl(&format!("apply --server-side -f {file}")).await?;
+            assert_eq!(cluster.kubectl(&format!("diff --server-side -f {file}")).await?, "");
+
+            let cleanup = cluster.start(
+                "gpuwright",
+                &["cleanup"],
+                &[("KUBECONFIG", &cluster.path("kubeconfig").to_string_lossy())],
+            )?;
+            cleanup.logs("is still installed").await?;
+            cluster.kubectl(&format!("delete --wait=false -f {file}")).await?;
+        }
+        Ok(())
+    })
+}

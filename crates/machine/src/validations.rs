@@ -1,0 +1,117 @@
+//! The files by which NVIDIA's validator tells other DaemonSets that a node is ready, and its `/dev/char` links.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use gpuwright_model::Workload;
+
+use crate::files::names;
+use crate::{Roots, below, replace_file};
+
+/// What the agent has found out.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Checks {
+    /// NVML has listed the GPUs.
+    pub driver: bool,
+    /// The Node's capacity has a GPU or MIG resource.
+    pub plugin: bool,
+    /// Every GPU is bound to VFIO.
+    pub vfio: bool,
+    /// Only where nodes may run VMs.
+    pub workload: Option<Workload>,
+}
+
+pub struct Validator {
+    pub folder: PathBuf,
+    /// Where the host's root is mounted.
+    pub host: PathBuf,
+    /// `None` for a simulated machine, which has no driver to vouch for.
+    pub roots: Option<Roots>,
+    pub makes_links: bool,
+}
+
+impl Validator {
+    /// Writes the file of each check that passed, and removes those of the others. There is no `toolkit-ready` or
+    /// `cuda-ready`, since those checks take a pod of their own.
+    pub fn attest(&self, checks: &Checks) -> Result<(), String> {
+        let roots = self.roots.as_ref().filter(|_| checks.driver);
+        if let Some(roots) = roots.filter(|_| self.makes_links) {
+            self.link_nodes(roots).map_err(|error| {
+                format!("cannot make links in {}: {error}", self.host.join("dev/char").display())
+            })?;
+        }
+        let modules =
+            roots.and_then(|roots| fs::read_to_string(roots.proc().join("modules")).ok()).unwrap_or_default();
+        let has_module =
+            |name: &str| modules.lines().any(|line| line.split(' ').next() == Some(name)).then(String::new);
+        let files = [
+            ("driver-ready", roots.map(|roots| self.environment(roots))),
+            ("plugin-ready", checks.plugin.then(String::new)),
+            ("vfio-pci-ready", checks.vfio.then(String::new)),
+            ("workload-type", checks.workload.map(|workload| workload.to_string())),
+            ("nvidia-fs-ready", has_module("nvidia_fs")),
+            ("gdrcopy-ready", has_module("gdrdrv")),
+            ("nvidia-peermem-ready", has_module("nvidia_peermem")),
+        ];
+        files.into_iter().try_for_each(|(name, content)| {
+            let path = self.folder.join(name);
+            let outcome = match content {
+                _ if fs::read_to_string(&path).ok() == content => Ok(()),
+                Some(content) => {
+                    fs::create_dir_all(&self.folder).and_then(|()| replace_file(&path, content.as_bytes()))
+                }
+                None => fs::remove_file(&path),
+            };
+            outcome.map_err(|error| format!("cannot update {}: {error}", path.display()))
+        })
+    }
+
+    /// Removes every file that [`attest`](Self::attest) may have written.
+    pub fn retract(&self) -> Result<(), String> {
+        self.attest(&Checks::default())
+    }
+
+    fn on_host(&self, path: &Path) -> PathBuf {
+        below(Path::new("/"), path.strip_prefix(&self.host).unwrap_or(path))
+    }
+
+    /// NVIDIA's containers load this as their environment. They mount the host at `/host` and the driver at `/driver-root`.
+    fn environment(&self, roots: &Roots) -> String {
+        let [driver, dev] = [roots.driver(), roots.dev()].map(|root| self.on_host(&root));
+        let mounted = |root: &Path| if root == Path::new("/") { "/host" } else { "/driver-root" };
+        format!(
+            "IS_HOST_DRIVER={}\nNVIDIA_DRIVER_ROOT={}\nDRIVER_ROOT_CTR_PATH={}\nNVIDIA_DEV_ROOT={}\nDEV_ROOT_CTR_PATH={}\n",
+            driver == Path::new("/"),
+            driver.display(),
+            mounted(&driver),
+            dev.display(),
+            mounted(&dev)
+        )
+    }
+
+    /// systemd finds a container's devices through these, and at its next reload takes away those that have none.
+    fn link_nodes(&self, roots: &Roots) -> io::Result<()> {
+        let (dev, links) = (roots.dev().join("dev"), self.host.join("dev/char"));
+        fs::create_dir_all(&links)?;
+        for folder in [dev.join("nvidia-caps"), dev] {
+            for path in
+                names(&folder).iter().filter(|name| name.starts_with("nvidia")).map(|name| folder.join(name))
+            {
+                let Some(number) = fs::metadata(&path)
+                    .ok()
+                    .filter(|node| node.file_type().is_char_device())
+                    .map(|node| node.rdev())
+                else {
+                    continue;
+                };
+                let link = links.join(format!("{}:{}", rustix::fs::major(number), rustix::fs::minor(number)));
+                symlink(self.on_host(&path), link).or_else(|error| {
+                    if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) }
+                })?;
+            }
+        }
+        Ok(())
+    }
+}

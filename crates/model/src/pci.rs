@@ -1,0 +1,130 @@
+//! The PCI bus, as far as passing GPUs to VMs needs it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{GpuIndex, PciAddress, PciId};
+
+pub const NVIDIA_VENDOR: u32 = 0x10de;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bus {
+    /// NVIDIA's functions and all that share an IOMMU group with one, in address order.
+    pub functions: Vec<PciFunction>,
+    pub iommufd: bool,
+    /// Extended GPU memory: for each N of `/dev/egmN`, the GPUs that share it.
+    pub egm: BTreeMap<u32, BTreeSet<PciAddress>>,
+    /// On a simulated bus, the host's device node that pods get under each VFIO node's name.
+    pub stand_in: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PciFunction {
+    pub address: PciAddress,
+    pub id: PciId,
+    pub class: u32,
+    pub driver: Option<String>,
+    /// `None` without an IOMMU.
+    pub group: Option<u32>,
+    pub numa_node: Option<u32>,
+    /// The N of `/dev/vfio/devices/vfioN`.
+    pub vfio_number: Option<u32>,
+    /// Whether the device node exists through which a VM would open it.
+    pub has_node: bool,
+    /// An SR-IOV virtual function.
+    pub is_virtual: bool,
+}
+
+impl PciFunction {
+    fn is_nvidias(&self, classes: &[u32]) -> bool {
+        self.id.vendor() == NVIDIA_VENDOR && !self.is_virtual && classes.contains(&self.class)
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.is_nvidias(&[0x03_0000, 0x03_0200])
+    }
+
+    pub fn is_switch(&self) -> bool {
+        self.is_nvidias(&[0x06_8000])
+    }
+
+    pub fn is_bridge(&self) -> bool {
+        self.class >> 8 == 0x0604
+    }
+
+    /// Variant drivers are named like `nvgrace_gpu_vfio_pci`.
+    pub fn is_on_vfio(&self) -> bool {
+        self.driver.as_ref().is_some_and(|driver| driver.replace('-', "_").ends_with("vfio_pci"))
+    }
+
+    fn slot(&self) -> Option<&str> {
+        self.address.as_str().split('.').next()
+    }
+}
+
+/// A GPU or NVSwitch with its audio and USB functions. They go to a VM, and come back, together.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Card {
+    /// Its place among all NVIDIA GPUs in PCI order, whatever their driver. NVSwitches come after them.
+    pub index: GpuIndex,
+    pub main: PciFunction,
+    pub companions: Vec<PciFunction>,
+}
+
+impl Card {
+    pub fn functions(&self) -> impl Iterator<Item = &PciFunction> {
+        [&self.main].into_iter().chain(&self.companions)
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.main.is_gpu() {
+            write!(f, "GPU {} ({})", self.index, self.main.address)
+        } else {
+            write!(f, "NVSwitch {}", self.main.address)
+        }
+    }
+}
+
+impl Bus {
+    pub fn gpus(&self) -> impl Iterator<Item = &PciFunction> {
+        self.functions.iter().filter(|function| function.is_gpu())
+    }
+
+    pub fn function(&self, address: &PciAddress) -> Option<&PciFunction> {
+        self.functions.iter().find(|function| function.address == *address)
+    }
+
+    pub fn cards(&self) -> Vec<Card> {
+        let card = |(index, main): (u32, &PciFunction)| {
+            let is_companion = |other: &&PciFunction| {
+                other.slot() == main.slot()
+                    && other.id.vendor() == NVIDIA_VENDOR
+                    && !(other.is_virtual || other.is_gpu() || other.is_switch())
+            };
+            Card {
+                index: GpuIndex(index),
+                main: main.clone(),
+                companions: self.functions.iter().filter(is_companion).cloned().collect(),
+            }
+        };
+        (0..)
+            .zip(self.gpus().chain(self.functions.iter().filter(|function| function.is_switch())))
+            .map(card)
+            .collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Binding {
+    Vfio,
+    /// That driver, or else whichever the kernel picks.
+    Host(Option<String>),
+}
+
+/// For each function that was given to VFIO, the driver that it had before, if that is known.
+pub type EarlierDrivers = BTreeMap<PciAddress, Option<String>>;

@@ -1,0 +1,61 @@
+//! The part of a ClusterPolicy that agents follow as it changes.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::PluginSettings;
+use crate::plugin::keywords;
+
+keywords! {
+    /// What a node's GPUs are for.
+    Workload, "a workload" {
+        #[default]
+        Container = "container",
+        VmPassthrough = "vm-passthrough",
+        VmVgpu = "vm-vgpu",
+    }
+}
+
+keywords! {
+    /// Whose names and variables passed-through GPUs go by.
+    SandboxMode, "a sandbox mode" {
+        #[default]
+        Kubevirt = "kubevirt",
+        Kata = "kata",
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sandbox {
+    pub default_workload: Workload,
+    pub mode: SandboxMode,
+    pub bind_nvswitches: bool,
+    /// Kata's resource names, without `nvidia.com/`. An empty one means by model.
+    pub gpu_alias: Option<String>,
+    pub nvswitch_alias: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodePolicy {
+    /// 0 for an agent that follows no policy.
+    pub format: u32,
+    /// These win over the plugin config, and lose to the agent's own flags.
+    pub plugin: PluginSettings,
+    /// For where neither those nor the plugin config set one.
+    pub default_strategy: Option<crate::MigStrategy>,
+    /// In the namespace of the policy's own ConfigMap.
+    pub mig_configmap: Option<String>,
+    pub plugin_configmap: Option<String>,
+    pub plugin_default: Option<String>,
+    /// `None` where nodes run only containers.
+    pub sandbox: Option<Sandbox>,
+    /// The jobs that are off everywhere, by the endings of their deploy labels.
+    pub disabled: BTreeSet<String>,
+}
+
+impl NodePolicy {
+    pub const FORMAT: u32 = 1;
+}

@@ -1,0 +1,307 @@
+//! Takes away what gpuwright added to a cluster, and nothing else.
+
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use gpuwright_api::client::{ClusterError, request};
+use gpuwright_api::{
+    ADDED_ANNOTATION, AGENT_MANAGER, CONFIGURED_CONDITION, DEPLOY_LABEL_PREFIX, DEPLOY_PAUSED, FENCE_TAINT,
+    HEALTHY_CONDITION, MIG_CONFIG_LABEL, OPERATOR_MANAGER, PRESENT_LABEL, REBOOT_LEASE_PREFIX,
+    STATE_ANNOTATION,
+};
+use gpuwright_model::join;
+use kube::api::{DeleteParams, DynamicObject, ListParams, Patch};
+use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::Settings;
+use crate::controller::PSA_LABELS;
+use crate::kinds::{Kind, from_json, json_patch, patching, posting};
+use crate::labels::{self, Changes, DEFAULT_MIG_CONFIG};
+use crate::leader::OUR_LEASE;
+use crate::operands::OPERAND_LABEL;
+use crate::world::whole;
+
+/// On the Deployment or DaemonSets that the chart makes itself, and on their pods.
+const CHART_LABEL: &str =
+    "app.kubernetes.io/name=gpuwright,app.kubernetes.io/component in (operator,agent,mps)";
+const SWEEPER: &str = "gpuwright-cleanup";
+
+pub struct Cleanup {
+    /// With an image, each node's own files are cleared too.
+    pub settings: Settings,
+    pub kubelet_root: String,
+    pub dry_run: bool,
+    /// Do nothing, rather than fail, while gpuwright is installed.
+    pub if_uninstalled: bool,
+    /// For pods to end, and again for the nodes to be cleared.
+    pub patience: Duration,
+}
+
+fn was_written_by(object: &Value, manager: &str, label: &str) -> bool {
+    let entries = object["metadata"]["managedFields"].as_array().into_iter().flatten();
+    entries
+        .filter(|entry| entry["manager"] == manager)
+        .any(|entry| entry["fieldsV1"]["f:metadata"]["f:labels"].get(format!("f:{label}")).is_some())
+}
+
+/// A label goes if we added it and it still says what we said.
+fn label_changes(node: &Value) -> Changes {
+    let added = labels::added(node["metadata"]["annotations"][ADDED_ANNOTATION].as_str());
+    let change = |(key, value): (&String, &Value)| {
+        let (value, is_the_agents) = (value.as_str()?, was_written_by(node, AGENT_MANAGER, key));
+        let goes = match key.as_str() {
+            MIG_CONFIG_LABEL => {
+                added.contains(key)
+                    && value == DEFAULT_MIG_CONFIG
+                    && was_written_by(node, OPERATOR_MANAGER, key)
+            }
+            PRESENT_LABEL => added.contains(key),
+            _ if !key.starts_with(DEPLOY_LABEL_PREFIX) => is_the_agents,
+            _ if added.contains(key) => value == "true" || value.starts_with("paused-for-"),
+            _ => {
+                return (value == DEPLOY_PAUSED && is_the_agents)
+                    .then(|| (key.clone(), Some("true".to_owned())));
+            }
+        };
+        goes.then(|| (key.clone(), None))
+    };
+    node["metadata"]["labels"].as_object().into_iter().flatten().filter_map(change).collect()
+}
+
+/// A JSON patch for the Node, and the conditions to remove.
+fn undo(node: &Value) -> (Vec<Value>, Vec<&'static str>) {
+    let seen = |field: &'static str| move |key: &str| node["metadata"][field][key].as_str();
+    let annotations = [ADDED_ANNOTATION, STATE_ANNOTATION]
+        .into_iter()
+        .filter(|key| seen("annotations")(key).is_some())
+        .map(|key| (key.to_owned(), None))
+        .collect();
+    let mut patch = [
+        labels::guarded("labels", &label_changes(node), seen("labels")),
+        labels::guarded("annotations", &annotations, seen("annotations")),
+    ]
+    .concat();
+    if let Some(position) =
+        node["spec"]["taints"].as_array().into_iter().flatten().position(|taint| taint["key"] == FENCE_TAINT)
+    {
+        let path = format!("/spec/taints/{position}");
+        patch.extend([
+            json!({"op": "test", "path": format!("{path}/key"), "value": FENCE_TAINT}),
+            json!({"op": "remove", "path": path}),
+        ]);
+    }
+    let has = |kind: &&str| {
+        node["status"]["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .any(|condition| condition["type"] == *kind)
+    };
+    (patch, [CONFIGURED_CONDITION, HEALTHY_CONDITION].into_iter().filter(has).collect())
+}
+
+struct Run<'a> {
+    client: &'a Client,
+    wish: &'a Cleanup,
+    say: &'a dyn Fn(&str),
+}
+
+/// Calls `say` with each thing that it removes.
+pub async fn cleanup(client: &Client, wish: &Cleanup, say: &dyn Fn(&str)) -> Result<(), ClusterError> {
+    let run = Run { client, wish, say };
+    let mut installed =
+        [run.list(Kind::Deployment, CHART_LABEL).await?, run.list(Kind::DaemonSet, CHART_LABEL).await?]
+            .concat();
+    installed.retain(|object| object.metadata.deletion_timestamp.is_none());
+    if !installed.is_empty() && !wish.dry_run {
+        let message = format!(
+            "{} is still installed, and would put everything back; uninstall it first",
+            join(installed.iter().map(ResourceExt::name_any))
+        );
+        if !wish.if_uninstalled {
+            return Err(ClusterError { message, status: None });
+        }
+        say(&format!("Nothing to do: {message}"));
+        return Ok(());
+    }
+    run.wait_for_pods(CHART_LABEL).await?;
+    for kind in Kind::OPERANDS {
+        run.delete_all(kind, OPERAND_LABEL, |_| true).await?;
+    }
+    // An agent writes to its Node until it has ended.
+    run.wait_for_pods(OPERAND_LABEL).await?;
+    let swept = run.sweep_hosts().await;
+    run.clean_nodes().await?;
+    run.delete_all(Kind::Lease, "", |name| name == OUR_LEASE || name.starts_with(REBOOT_LEASE_PREFIX))
+        .await?;
+    run.close_namespace().await.and(swept)
+}
+
+impl Run<'_> {
+    fn api(&self, kind: Kind) -> kube::Api<DynamicObject> {
+        kind.objects(self.client, &self.wish.settings.namespace)
+    }
+
+    /// Returns whether to do it.
+    fn tell(&self, what: &str) -> bool {
+        (self.say)(&format!("{} {what}", if self.wish.dry_run { "Would remove" } else { "Removing" }));
+        !self.wish.dry_run
+    }
+
+    async fn list(&self, kind: Kind, selector: &str) -> Result<Vec<DynamicObject>, ClusterError> {
+        Ok(request(
+            &format!("Listing each {kind:?}"),
+            self.api(kind).list(&ListParams::default().labels(selector)),
+        )
+        .await?
+        .items)
+    }
+
+    async fn delete(&self, kind: Kind, name: &str) -> Result<(), ClusterError> {
+        let deleted = request(
+            &format!("Deleting {kind:?} {name}"),
+            self.api(kind).delete(name, &DeleteParams::background()),
+        )
+        .await;
+        deleted.map(drop).or_else(|error| if error.status == Some(404) { Ok(()) } else { Err(error) })
+    }
+
+    async fn delete_all(
+        &self,
+        kind: Kind,
+        selector: &str,
+        is_meant: impl Fn(&str) -> bool,
+    ) -> Result<(), ClusterError> {
+        for name in self.list(kind, selector).await?.iter().map(ResourceExt::name_any) {
+            if is_meant(&name) && self.tell(&format!("{kind:?} {name}")) {
+                self.delete(kind, &name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A node that is down must not keep the others from being cleaned, so running out of patience is only said.
+    async fn wait(
+        &self,
+        mut obstacle: impl AsyncFnMut() -> Result<Option<String>, ClusterError>,
+    ) -> Result<(), ClusterError> {
+        let begun = Instant::now();
+        while let Some(obstacle) = obstacle().await?.filter(|_| !self.wish.dry_run) {
+            if begun.elapsed() >= self.wish.patience {
+                (self.say)(&format!("Going on after {:?}, although {obstacle}", self.wish.patience));
+                break;
+            }
+            sleep((begun.elapsed() / 4).clamp(Duration::from_millis(100), Duration::from_secs(3))).await;
+        }
+        Ok(())
+    }
+
+    async fn wait_for_pods(&self, selector: &str) -> Result<(), ClusterError> {
+        let (pods, one) = (self.api(Kind::Pod), ListParams::default().labels(selector).limit(1));
+        self.wait(async || {
+            Ok(request("Listing our pods", pods.list(&one))
+                .await?
+                .items
+                .first()
+                .map(|pod| format!("pod {} has not ended", pod.name_any())))
+        })
+        .await
+    }
+
+    /// Runs `gpuwright cleanup --host` once on each node that an agent has run on.
+    async fn sweep_hosts(&self) -> Result<(), ClusterError> {
+        if self.wish.settings.image.is_empty() {
+            (self.say)(
+                "Leaving the nodes' own files and VFIO bindings; pass --image, or run \"gpuwright cleanup --host\" on each node",
+            );
+            return Ok(());
+        }
+        if !self.tell("our files and VFIO bindings on each node") {
+            return Ok(());
+        }
+        self.delete(Kind::DaemonSet, SWEEPER).await?;
+        let (api, sweeper) = (
+            self.api(Kind::DaemonSet),
+            crate::operands::sweeper(&self.wish.settings, SWEEPER, &self.wish.kubelet_root),
+        );
+        request("Starting the pods that clear the nodes", api.create(&posting(), &from_json(sweeper)?))
+            .await?;
+        let is_done = async || {
+            let status =
+                request("Following the pods that clear the nodes", api.get(SWEEPER)).await?.data["status"]
+                    .take();
+            let is_done = !status["observedGeneration"].is_null()
+                && status["numberReady"] == status["desiredNumberScheduled"];
+            Ok((!is_done).then(|| {
+                format!(
+                    "only {} of {} nodes have been cleared",
+                    status["numberReady"], status["desiredNumberScheduled"]
+                )
+            }))
+        };
+        self.wait(is_done).await.and(self.delete(Kind::DaemonSet, SWEEPER).await)
+    }
+
+    async fn clean_nodes(&self) -> Result<(), ClusterError> {
+        let (api, mut page, mut outcome) = (self.api(Kind::Node), ListParams::default().limit(100), Ok(()));
+        loop {
+            let nodes = request("Listing the nodes", api.list(&page)).await?;
+            let results = stream::iter(nodes.items).map(|node| self.clean_node(node)).buffer_unordered(16);
+            outcome = results.fold(outcome, async |outcome, result| outcome.and(result)).await;
+            match nodes.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => page = page.continue_token(&token),
+                None => return outcome,
+            }
+        }
+    }
+
+    async fn clean_node(&self, node: DynamicObject) -> Result<(), ClusterError> {
+        let (api, name) = (self.api(Kind::Node), node.name_any());
+        let (doing, (patch, conditions)) = (format!("Cleaning node {name}"), undo(&whole(node)));
+        if patch.len() + conditions.len() == 0
+            || !self.tell(&format!("our labels, annotations, taint and conditions from node {name}"))
+        {
+            return Ok(());
+        }
+        if !patch.is_empty() {
+            json_patch(&api, &name, &doing, patch).await?;
+        }
+        let conditions: Value =
+            conditions.iter().map(|kind| json!({"type": kind, "$patch": "delete"})).collect();
+        request(
+            &doing,
+            api.patch_status(
+                &name,
+                &patching(),
+                &Patch::Strategic(json!({"status": {"conditions": conditions}})),
+            ),
+        )
+        .await
+        .map(drop)
+    }
+
+    async fn close_namespace(&self) -> Result<(), ClusterError> {
+        const DOING: &str = "Removing our labels from the namespace";
+        let (api, name) = (self.api(Kind::Namespace), &self.wish.settings.namespace);
+        let namespace = match request(DOING, api.get(name)).await {
+            // Without `psa.enabled`, neither the operator nor we may touch it.
+            Err(error) if matches!(error.status, Some(403 | 404)) => return Ok(()),
+            read => whole(read?),
+        };
+        let ours: serde_json::Map<_, _> = PSA_LABELS
+            .iter()
+            .filter(|key| was_written_by(&namespace, OPERATOR_MANAGER, key))
+            .map(|key| ((*key).to_owned(), Value::Null))
+            .collect();
+        if !ours.is_empty() && self.tell(&format!("the pod security labels from namespace {name}")) {
+            request(
+                DOING,
+                api.patch(name, &patching(), &Patch::Merge(json!({"metadata": {"labels": ours}}))),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! The cluster controller. What it wants is a pure function of the policy and of what it has watched: see
+//! [`design`] for the operands, `labels.rs` for a node, and `status.rs`. `controller.rs` does the writing.
+
+mod apply;
+mod cleanup;
+mod controller;
+mod kinds;
+mod labeller;
+mod labels;
+mod leader;
+mod node;
+mod operands;
+mod policy;
+mod spec;
+mod status;
+mod world;
+
+pub use cleanup::{Cleanup, cleanup};
+pub use controller::{Operator, Pulse};
+pub use node::Node;
+pub use operands::{AGENT_VARIABLES, Design, Surroundings, design};
+use serde::Deserialize;
+
+/// What the chart tells the operator.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// Where the operands go.
+    pub namespace: String,
+    /// Tells this operator from others in the election. Without one it is random.
+    pub identity: Option<String>,
+    pub image: String,
+    pub agent: AgentPod,
+}
+
+/// The parts of the agent's pod for which a ClusterPolicy has no field.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct AgentPod {
+    pub image_pull_policy: Option<String>,
+    pub image_pull_secrets: Vec<serde_json::Value>,
+    pub env: Vec<serde_json::Value>,
+    pub resources: Option<serde_json::Value>,
+    pub node_selector: std::collections::BTreeMap<String, String>,
+}

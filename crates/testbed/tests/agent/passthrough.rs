@@ -1,0 +1,208 @@
+//! Cards that go to VMs, and come back.
+
+use gpuwright_api::WORKLOAD_LABEL;
+use gpuwright_model::{Binding, NodePolicy, PciAddress, PciFunction, PciId, Sandbox, SandboxMode, Workload};
+use gpuwright_sim::{Iommu, Operation};
+
+use super::sharing::offers;
+use super::*;
+
+const T4: &str = "nvidia.com/TU104GL_TESLA_T4";
+
+fn policy(default_workload: Workload, mode: SandboxMode) -> NodePolicy {
+    NodePolicy {
+        format: 1,
+        sandbox: Some(Sandbox { default_workload, mode, ..Sandbox::default() }),
+        ..NodePolicy::default()
+    }
+}
+
+fn node_for(workload: Workload, gpus: &str) -> Result<World> {
+    World::new(Setup::new(gpus)).inspect(|world| world.set_policy(policy(workload, SandboxMode::Kubevirt)))
+}
+
+fn drivers(world: &World) -> String {
+    let functions =
+        world.machine(|machine| machine.bus().functions).into_iter().filter(|function| !function.is_bridge());
+    functions.map(|function| function.driver.unwrap_or("none".to_owned())).collect::<Vec<_>>().join(" ")
+}
+
+fn binds(world: &World) -> u64 {
+    world.machine(|machine| machine.calls.get(&Operation::Bind).copied().unwrap_or(0))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_whole_card_goes_to_vfio_without_its_bridge_and_comes_back_to_its_drivers() -> Result<()> {
+    let world = node_for(Workload::VmPassthrough, "t4")?;
+    world.machine(|machine| machine.gpus[0].graphics_display_mode = true);
+    world.start_agent();
+    offers(&world, "AD102_HIGH_DEFINITION_AUDIO_CONTROLLER=1 TU104GL_TESLA_T4=1").await?;
+    assert_eq!((drivers(&world).as_str(), binds(&world)), ("vfio-pci vfio-pci", 2));
+    assert_eq!(world.reports(Reason::Configured).await?.label("nvidia.com/gpu.product"), None);
+    world.rests().await?;
+
+    world.kill_agent();
+    world.label(WORKLOAD_LABEL, Some("container")).await?;
+    world.start_agent();
+    offers(&world, "gpu=1").await?;
+    assert_eq!(drivers(&world), "nvidia snd_hda_intel");
+    world.rests().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_with_a_stranger_or_no_iommu_is_refused_by_name_and_spoils_no_other_card() -> Result<()> {
+    let world = node_for(Workload::VmPassthrough, "t4:2")?;
+    world.machine(|machine| {
+        let gpu = machine.bus().gpus().next().cloned().unwrap();
+        machine.pci.others.push(PciFunction {
+            address: PciAddress::new("0000:1b:00.0"),
+            id: PciId(0x1521_8086),
+            class: 0x02_0000,
+            driver: Some("igb".to_owned()),
+            ..gpu
+        });
+    });
+    world.start_agent();
+    assert_says(
+        &offers(&world, "TU104GL_TESLA_T4=1").await?,
+        &["GPU 0 (0000:1a:00.0)", "0000:1b:00.0 (driver igb)"],
+    );
+    assert_eq!(drivers(&world), "nvidia igb vfio-pci");
+
+    let world = node_for(Workload::VmPassthrough, "t4")?;
+    world.machine(|machine| machine.pci.iommu = Iommu::Off);
+    world.start_agent();
+    assert_says(&world.reports(Reason::PassthroughRefused).await?, &["intel_iommu=on"]);
+    assert_eq!(binds(&world), 0);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_driver_is_needed_and_a_restart_under_a_vm_writes_to_no_device() -> Result<()> {
+    let world = node_for(Workload::VmPassthrough, "t4:2")?;
+    world.machine(|machine| {
+        machine.driver_loaded = false;
+        machine.bind(&PciAddress::new("0000:1a:00.0"), &Binding::Vfio).unwrap()
+    })?;
+    world.start_agent();
+    world.create_pod("vm", T4).await?;
+    let device = world.device_of("vm").await?;
+    offers(&world, "TU104GL_TESLA_T4=2").await?;
+    world.terminate_agent().await?;
+    world.start_agent();
+    offers(&world, "TU104GL_TESLA_T4=2").await?;
+    world.reports(Reason::Configured).await?;
+    assert_eq!((binds(&world), world.device_of("vm").await?), (1, device));
+    world.reboot();
+    world.until("the cards to be bound again", |world| binds(world) == 3).await?;
+    offers(&world, "TU104GL_TESLA_T4=2").await.map(drop)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_switch_waits_for_each_cards_holder_both_ways_and_layouts_return_to_their_gpus() -> Result<()> {
+    let world = node_for(Workload::Container, "a30:2")?;
+    let entry =
+        |index, layout| format!("{{devices: [{index}], mig-enabled: true, mig-devices: {{{layout}}}}}");
+    world.set_configs(Some(&format!(
+        "version: v1\nmig-configs: {{split: [{}, {}]}}",
+        entry(0, "4g.24gb: 1"),
+        entry(1, "2g.12gb: 2")
+    )));
+    world.start_agent();
+    world.reach("split").await?;
+    world.create_pod("train", "nvidia.com/mig-2g.12gb").await?;
+    world.device_of("train").await?;
+
+    world.label(WORKLOAD_LABEL, Some("vm-passthrough")).await?;
+    world.create_pod("vm", "nvidia.com/GA100GL_A30_PCIE").await?;
+    assert_eq!(world.device_of("vm").await?.as_str(), "0000:1a:00.0");
+    assert_says(&offers(&world, "GA100GL_A30_PCIE=1").await?, &["GPU 1", "default/train"]);
+    world.delete_pod("train").await?;
+    assert_eq!(offers(&world, "GA100GL_A30_PCIE=2").await?.state(), None);
+
+    world.label(WORKLOAD_LABEL, None).await?;
+    assert_says(&offers(&world, "mig-2g.12gb=2").await?, &["GPU 0", "default/vm"]);
+    // The process of a pod that was deleted by force outlives the kubelet's record of it.
+    world.machine(|machine| machine.pci.guests.insert(PciAddress::new("0000:1a:00.0"), "qemu".to_owned()));
+    world.delete_pod("vm").await?;
+    world.node_until("the process to be named", |node| node.message().contains("qemu")).await?;
+    world.machine(|machine| machine.pci.guests.clear());
+    assert_eq!(world.reports(Reason::Configured).await?.offer(), "mig-2g.12gb=2 mig-4g.24gb=1");
+    world.rests().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn clients_are_paused_first_and_one_that_stays_is_named_before_any_unbind() -> Result<()> {
+    let world = node_for(Workload::VmPassthrough, "t4")?;
+    world.add_daemon("dcgm-exporter", "nvidia-dcgm-exporter");
+    world.set_client(Some("nvtop"));
+    world.start_agent();
+    assert_says(&world.reports(Reason::GpuBusy).await?, &["nvtop"]);
+    assert_eq!(binds(&world), 0);
+    world.set_client(None);
+    assert_eq!(
+        world.reports(Reason::Configured).await?.label("nvidia.com/gpu.deploy.dcgm-exporter"),
+        Some("true")
+    );
+    assert_eq!(drivers(&world), "vfio-pci");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kill_at_any_step_of_a_round_trip_ends_with_the_earlier_drivers() -> Result<()> {
+    for (calls, struck) in (0..60).flat_map(|calls| [(calls, "vm-passthrough"), (calls, "container")]) {
+        let world = node_for(Workload::Container, "t4")?;
+        world.machine(|machine| {
+            machine.gpus[0].graphics_display_mode = true;
+            machine.pci.drivers.insert(PciAddress::new("0000:1a:00.1"), Some("pci-stub".to_owned()));
+        });
+        world.start_agent();
+        offers(&world, "gpu=1").await?;
+        for (workload, resource) in [("vm-passthrough", T4), ("container", "nvidia.com/gpu")] {
+            world.kill_agent_after(Some(calls).filter(|_| workload == struck));
+            world.label(WORKLOAD_LABEL, Some(workload)).await?;
+            pass(5).await;
+            world.kill_agent_after(None);
+            world.start_agent();
+            world.node_until(resource, |node| node.count(resource) == 1).await?;
+        }
+        world.reports(Reason::Configured).await?;
+        assert_eq!(drivers(&world), "nvidia pci-stub", "killed after {calls} calls on the way to {struck}");
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn katas_names_wait_for_a_vm_that_holds_the_card_under_kubevirts() -> Result<()> {
+    let world = node_for(Workload::VmPassthrough, "t4,l40s")?;
+    world.start_agent();
+    world.create_pod("vm", T4).await?;
+    world.device_of("vm").await?;
+    world.set_policy(policy(Workload::VmPassthrough, SandboxMode::Kata));
+    offers(&world, "pgpu=1").await?;
+    world.delete_pod("vm").await?;
+    offers(&world, "pgpu=2").await?;
+    assert_eq!((world.cdi_names(), binds(&world)), (vec!["20".to_owned(), "21".to_owned()], 2));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_misspelt_workload_never_becomes_the_default_and_vgpu_is_said_to_be_unsupported() -> Result<()> {
+    let world = node_for(Workload::Container, "t4")?;
+    world.label(WORKLOAD_LABEL, Some("vm-pasthrough")).await?;
+    world.start_agent();
+    assert_says(&world.reports(Reason::InvalidWorkload).await?, &["\"vm-pasthrough\"", "vm-passthrough"]);
+    assert_eq!(world.registrations(), 0);
+
+    world.label(WORKLOAD_LABEL, Some("vm-passthrough")).await?;
+    offers(&world, "TU104GL_TESLA_T4=1").await?;
+    world.label(WORKLOAD_LABEL, Some("vm")).await?;
+    world.reports(Reason::InvalidWorkload).await?;
+    world.terminate_agent().await?;
+    world.start_agent();
+    offers(&world, "TU104GL_TESLA_T4=1").await?;
+
+    world.label(WORKLOAD_LABEL, Some("vm-vgpu")).await?;
+    assert_eq!((world.reports(Reason::WorkloadUnsupported).await?.offer().as_str(), binds(&world)), ("", 1));
+    Ok(())
+}
