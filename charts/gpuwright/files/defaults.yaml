@@ -22,3 +22,15 @@ agentOnly:
     - {key: CriticalAddonsOnly, operator: Exists}
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   updateStrategy: {type: RollingUpdate}
+# These complete an image that the values name in part.
+images:
+  driver: {repository: nvcr.io/nvidia, image: driver, version: 595.91.07}
+  toolkit: {repository: nvcr.io/nvidia/k8s, image: container-toolkit, version: v1.20.0}
+  dcgm: {repository: nvcr.io/nvidia/cloud-native, image: dcgm, version: 4.6.0-1-ubuntu24.04}
+  dcgmExporter: {repository: nvcr.io/nvidia/k8s, image: dcgm-exporter, version: 4.6.0-4.8.3-distroless}
+  devicePlugin: {repository: nvcr.io/nvidia, image: k8s-device-plugin, version: v0.20.0}
+  gfd: {repository: nvcr.io/nvidia, image: k8s-device-plugin, version: v0.20.0}
+  migManager: {repository: nvcr.io/nvidia/cloud-native, image: k8s-mig-manager, version: v0.15.0}
+  validator: {repository: nvcr.io/nvidia, image: gpu-operator, version: v26.7.0}
+  vfioManager: {repository: nvcr.io/nvidia/cloud-native, image: k8s-driver-manager, version: v0.12.0}
+  sandboxDevicePlugin: {repository: nvcr.io/nvidia, image: kubevirt-gpu-device-plugin, version: v1.6.0}

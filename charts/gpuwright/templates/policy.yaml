@@ -5,6 +5,10 @@
 {{- range list "operator" "daemonsets" "driver" "toolkit" "devicePlugin" "dcgm" "dcgmExporter" "gfd" "nodeStatusExporter" }}
 {{- $_ := set $spec . (get $spec . | default dict) }}
 {{- end }}
+{{- range $section, $image := (.Files.Get "files/defaults.yaml" | fromYaml).images }}
+{{- $given := get $spec $section | default dict }}
+{{- if or $given.repository $given.version (and $given.image (not (contains "/" $given.image))) }}{{ $_ := merge $given $image }}{{ end }}
+{{- end }}
 {{- with dig "driver" "upgradePolicy" "gpuPodDeletion" nil .Values.AsMap }}
 {{- $_ := set $spec.driver "upgradePolicy" (set ($spec.driver.upgradePolicy | default dict) "podDeletion" .) }}
 {{- end }}

@@ -202,29 +202,34 @@ mod tests {
     #[tokio::test]
     async fn format_1_opens_whole() {
         let stored = serde_json::json!({
-            "format": 1,
-            "has_served": true,
-            "selected": {"name": "team", "roles": {
-                "GPU-a": {"mig": {"layout": {"1c.3g.40gb": 1}}}, "GPU-b": "whole", "GPU-c": {"mig": {"preset": "balanced"}}
-            }},
-            "reached": {"GPU-a": {"mode": "on", "boot_id": "b1", "slots": [{
-                "profile": "3g.40gb", "placement": {"start": 4, "size": 4}, "compute": [{"start": 0, "slices": 1, "profile": 0}]
-            }]}},
-            "stopped_units": ["nvsm.service"],
-            "chores_due": true,
-            "reboot": {"roles": {"GPU-b": {"mig": {"preset": {"fill": "1g.5gb"}}}}, "boot_id": "b1"},
-            "has_reboot_turn": true,
-            "plugin": {"key": "shared", "settings": {
-                "mig_strategy": "single", "list_strategies": ["cdi-cri"], "id_strategy": "index", "driver_root": "/d",
-                "sharing": {"method": "mps", "rename": true, "one_per_request": true, "replicas": {"nvidia.com/gpu": 4}}
-            }},
-            "mps": {"nvidia.com/gpu": {"thread_percentage": 25, "gpus": {"GPU-b": {"index": 1, "memory_limit_mib": 10240}}}},
-            "health": {
-                "strikes": {"MIG-a": {"gpu": "GPU-a", "xid": 94, "standing": "repeated", "boot_id": "b1"}},
-                "cordoned": ["GPU-c"],
-                "known": {"0": ["GPU-a", "0000:1a:00.0"]}
-            }
-        });
+                   "format": 1,
+                   "has_served": true,
+                   "selected": {"name": "team", "roles": {
+                       "GPU-a": {"mig": {"layout": {"1c.3g.40gb": 1}}}, "GPU-b": "whole", "GPU-c": {"mig": {"preset": "balanced"}}
+                   }},
+                   "reached": {"GPU-a": {"mode": "on", "boot_id": "b1", "slots": [{
+                       "profile": "3g.40gb", "placement": {"start": 4, "size": 4}, "compute": [{"start": 0, "slices": 1, "profile": 0}]
+                   }]}},
+                   "stopped_units": ["nvsm.service"],
+                   "chores_due": true, "earlier_drivers": {"0000:1a:00.0": "nvidia", "0000:1a:00.1": null},
+        "orders": {"workload": "vm-passthrough", "serve": true, "partition": false, "rebind": true, "label": true, "validate": false,
+        "policy": {"format": 1, "plugin": {"mig_strategy": "single"}, "default_strategy": "none", "mig_configmap": "mig", "plugin_configmap": "plugin",
+        "plugin_default": "any", "disabled": ["mig-manager"],
+        "sandbox": {"default_workload": "container", "mode": "kata", "bind_nvswitches": true, "gpu_alias": "", "nvswitch_alias": null}}},
+
+                   "reboot": {"roles": {"GPU-b": {"mig": {"preset": {"fill": "1g.5gb"}}}}, "boot_id": "b1"},
+                   "has_reboot_turn": true,
+                   "plugin": {"key": "shared", "settings": {
+                       "mig_strategy": "single", "list_strategies": ["cdi-cri"], "id_strategy": "index", "driver_root": "/d",
+                       "sharing": {"method": "mps", "rename": true, "one_per_request": true, "replicas": {"nvidia.com/gpu": 4}}
+                   }},
+                   "mps": {"nvidia.com/gpu": {"thread_percentage": 25, "gpus": {"GPU-b": {"index": 1, "memory_limit_mib": 10240}}}},
+                   "health": {
+                       "strikes": {"MIG-a": {"gpu": "GPU-a", "xid": 94, "standing": "repeated", "boot_id": "b1"}},
+                       "cordoned": ["GPU-c"],
+                       "known": {"0": ["GPU-a", "0000:1a:00.0"]}
+                   }
+               });
         let store = Arc::new(MemoryStore(Mutex::new(Some(stored.to_string().into_bytes()))));
         assert_eq!(serde_json::to_value(Journal::open(store).await.get()).unwrap(), stored);
     }

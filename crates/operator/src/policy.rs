@@ -57,18 +57,21 @@ pub(crate) fn for_labels(spec: &Spec) -> LabelPolicy {
 
 pub(crate) fn for_agents(spec: &Spec) -> NodePolicy {
     let sandbox = sandbox(spec);
-    let mut jobs = vec![
-        ("devicePlugin", "device-plugin", true),
-        ("gfd", "gpu-feature-discovery", true),
-        ("migManager", "mig-manager", true),
+    let jobs =
+        [("devicePlugin", "device-plugin"), ("gfd", "gpu-feature-discovery"), ("migManager", "mig-manager")];
+    let for_vms = [
+        ("vfioManager", "vfio-manager"),
+        ("sandboxDevicePlugin", "sandbox-device-plugin"),
+        ("kataSandboxDevicePlugin", "kata-sandbox-device-plugin"),
     ];
-    jobs.extend(sandbox.iter().flat_map(|_| {
-        [
-            ("vfioManager", "vfio-manager", false),
-            ("sandboxDevicePlugin", "sandbox-device-plugin", false),
-            ("kataSandboxDevicePlugin", "kata-sandbox-device-plugin", false),
-        ]
-    }));
+    // With VMs off, a card that we once gave to VFIO must still come back.
+    let for_vms = for_vms.into_iter().filter(|(section, _)| !spec.is_on(section, false) && sandbox.is_some());
+    let disabled = jobs
+        .into_iter()
+        .filter(|(section, _)| !spec.is_on(section, true))
+        .chain(for_vms)
+        .map(|(_, job)| job.to_owned())
+        .collect();
     let uses_cdi = spec.is_on("cdi", true);
     let toolkit =
         Some(spec.path("toolkit.installDir", USUAL_TOOLKIT)).filter(|folder| folder != USUAL_TOOLKIT);
@@ -91,11 +94,7 @@ pub(crate) fn for_agents(spec: &Spec) -> NodePolicy {
         plugin_configmap: spec.text("devicePlugin.config.name"),
         plugin_default: spec.text("devicePlugin.config.default"),
         sandbox,
-        disabled: jobs
-            .into_iter()
-            .filter(|(section, _, if_absent)| !spec.is_on(section, *if_absent))
-            .map(|(_, job, _)| job.to_owned())
-            .collect(),
+        disabled,
     }
 }
 

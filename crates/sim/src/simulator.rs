@@ -96,7 +96,8 @@ impl Simulator {
         };
         let mut machine = before.clone();
         // A process that was killed could not say that it had closed the library.
-        machine.attached.retain(|(pid, _)| is_running(*pid));
+        let own = std::process::id();
+        machine.attached.retain(|(pid, _)| *pid == own || is_running(*pid));
         let result = act(&mut machine);
         if machine == before {
             *cache = Some((bytes, before));

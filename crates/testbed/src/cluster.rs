@@ -154,7 +154,8 @@ impl Cluster {
 
     /// The arguments are split at spaces.
     pub async fn kubectl(&self, arguments: &str) -> Result<String> {
-        self.run(&["exec", "kubectl"].into_iter().chain(arguments.split(' ')).collect::<Vec<_>>(), "").await
+        self.run(&["exec", "kubectl"].into_iter().chain(arguments.split_whitespace()).collect::<Vec<_>>(), "")
+            .await
     }
 
     pub async fn apply(&self, manifest: &str) -> Result<()> {
@@ -280,7 +281,7 @@ fn last_logs(folder: &Path) -> String {
     let tail = |path: &PathBuf| {
         let text = fs::read_to_string(path).unwrap_or_default();
         let lines: Vec<_> = text.lines().collect();
-        format!("{}\n{}\n", path.display(), lines[lines.len().saturating_sub(20)..].join("\n"))
+        format!("{}\n{}\n", path.display(), lines[lines.len().saturating_sub(12)..].join("\n"))
     };
     logs[logs.len().saturating_sub(8)..].iter().map(tail).collect()
 }

@@ -106,7 +106,7 @@ async fn check_confinement(cluster: &Cluster) -> Result<()> {
         ("label node node-1 kubernetes.io/os-", "the label kubernetes.io/os"),
         ("taint node node-1 other:NoSchedule", "only its own taints"),
         ("annotate node node-1 other=x", "only labels, taints and the status"),
-        ("cordon node-1", "only labels, taints and the status"),
+        (r#"patch node node-1 -p {"spec":{"unschedulable":true}}"#, "only labels, taints and the status"),
         (
             r#"patch node node-1 --subresource status -p {"status":{"allocatable":{"cpu":"99"}}}"#,
             "only its own conditions",
@@ -155,7 +155,7 @@ fn one_install_serves_containers_vms_and_mps_through_upgrades_and_uninstalls_wit
         let (train, vm, client) = tokio::try_join!(
             run_on(cluster, "node-1", "train", "nvidia.com/mig-2g.12gb", "$NVIDIA_VISIBLE_DEVICES"),
             run_on(cluster, "node-2", "vm", A30, "$PCI_RESOURCE_NVIDIA_COM_GA100GL_A30_PCIE /dev/vfio/*"),
-            run_on(cluster, "node-3", "client", GPU, "$(ls $CUDA_MPS_PIPE_DIRECTORY)"),
+            run_on(cluster, "node-3", "client", GPU, "$(ls $CUDA_MPS_PIPE_DIRECTORY | head -1)"),
         )?;
         assert_eq!(
             (&train[..4], vm.as_str(), client.as_str()),
@@ -322,7 +322,7 @@ fn a_second_server_side_apply_changes_nothing_and_another_crd_is_left_as_it_is()
         let theirs = std::fs::read_to_string(format!("{}/crds/clusterpolicies.yaml", chart()))?
             .replace("name: Status", "name: Theirs");
         cluster.apply(&theirs).await?;
-        cluster.helm("install gpuwright CHART --set cleanup.enabled=false").await?;
+        cluster.helm("install gpuwright CHART --skip-crds --set cleanup.enabled=false").await?;
         cluster.helm("uninstall gpuwright").await?;
         assert!(
             cluster
