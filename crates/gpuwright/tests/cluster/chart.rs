@@ -80,6 +80,9 @@ async fn check_confinement(cluster: &Cluster) -> Result<()> {
     cluster
         .sign_in("gpuwright", &format!("gpuwright-agent --bound-object-kind Pod --bound-object-name {pod}"))
         .await?;
+    // kubectl reads before it patches.
+    cluster.kubectl("create clusterrole look --verb get --resource nodes/status").await?;
+    cluster.kubectl("create clusterrolebinding look --clusterrole look --serviceaccount gpuwright:gpuwright-agent").await?;
     let as_agent = async |line: &str| {
         cluster.kubectl(&format!("--kubeconfig {} {line}", cluster.path("agent.kubeconfig").display())).await
     };
