@@ -23,6 +23,9 @@ agent:
   resources: {}
   nodeSelector: {}
 
+# fake-gpu-operator's pools of simulated nodes, under `topology` or `cluster`. See docs/simulated-clusters.md.
+topology: {}
+
 # Confine each agent to its own Node, our keys on it, and its pods.
 admissionPolicy:
   enabled: true

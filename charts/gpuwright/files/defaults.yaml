@@ -1,4 +1,4 @@
-# Where NVIDIA's charts differ from what an absent field means.
+# Where the charts whose values we take differ from what an absent field means.
 operator:
   mig: {strategy: single}
   driver: {enabled: true}
@@ -22,6 +22,11 @@ agentOnly:
     - {key: CriticalAddonsOnly, operator: Exists}
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   updateStrategy: {type: RollingUpdate}
+topology:
+  nodePoolLabelKey: run.ai/simulated-gpu-node-pool
+  migStrategy: mixed
+  nodePools:
+    default: {gpuProduct: Tesla-K80, gpuCount: 2, gpuMemory: 11441}
 # These complete an image that the values name in part.
 images:
   driver: {repository: nvcr.io/nvidia, image: driver, version: 595.91.07}

@@ -72,7 +72,12 @@ policy:
 
 # What the chart itself uses, in both modes.
 both:
-  _: admissionPolicy agent agentOnly cleanup extraObjects global image imagePullSecrets
+  _: admissionPolicy agent agentOnly cleanup cluster customProfiles extraObjects global image imagePullSecrets
+    kwokGpuDevicePlugin runtimeClass topology
+  cluster: migStrategy nodePoolLabelKey nodePools
+  kwokGpuDevicePlugin: enabled
+  runtimeClass: enabled
+  topology: migStrategy nodePoolLabelKey nodePools
   admissionPolicy: enabled
   agent: env evict nodeSelector reboot resources sim
   cleanup: enabled

@@ -29,11 +29,24 @@ app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 {{- end }}
 {{- end }}
 
+{{/* fake-gpu-operator's pools as JSON, which is empty unless the values ask for some. */}}
+{{- define "gpuwright.topology" -}}
+{{- $usual := (.Files.Get "files/defaults.yaml" | fromYaml).topology }}
+{{- if .Values.cluster }}{{ toJson .Values.cluster }}
+{{- else if .Values.topology }}{{ mergeOverwrite $usual (toJson .Values.topology | fromJson) | toJson }}
+{{- else }}{}{{ end }}
+{{- end }}
+
 {{/* The parts of the agent's pod for which a ClusterPolicy has no field, as JSON. */}}
 {{- define "gpuwright.agentPod" -}}
 {{- $env := list }}
 {{- with .Values.agent.sim }}
 {{- $env = list (dict "name" "GPUWRIGHT_SIM" "value" .) (dict "name" "GPUWRIGHT_SIM_DIR" "value" "/var/lib/gpuwright/sim") }}
+{{- end }}
+{{- $topology := include "gpuwright.topology" . | fromJson }}
+{{- if $topology }}
+{{- $env = append $env (dict "name" "GPUWRIGHT_TOPOLOGY_CONFIGMAP" "value" (printf "%s/topology" .Release.Namespace)) }}
+{{- $env = append $env (dict "name" "GPUWRIGHT_SIM_ADDRESS" "value" "[::]:9400") }}
 {{- end }}
 {{- if .Values.agent.evict }}{{ $env = append $env (dict "name" "GPUWRIGHT_EVICT" "value" "true") }}{{ end }}
 {{- if .Values.agent.reboot }}{{ $env = append $env (dict "name" "WITH_REBOOT" "value" "true") }}{{ end }}
@@ -44,11 +57,12 @@ app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 {{- range $key, $value := .Values.agent.nodeSelector }}{{ $_ := set $selector $key (toString $value) }}{{ end }}
 {{- $pod := dict "env" $env "nodeSelector" $selector "imagePullPolicy" .Values.image.pullPolicy }}
 {{- $_ := set $pod "imagePullSecrets" (include "gpuwright.pullSecrets" . | fromJsonArray) }}
+{{- if $topology }}{{ $_ := set $pod "poolLabel" ($topology.nodePoolLabelKey | default "run.ai/simulated-gpu-node-pool") }}{{ end }}
 {{- with .Values.agent.resources }}{{ $_ := set $pod "resources" . }}{{ end }}
 {{- toJson $pod }}
 {{- end }}
 
-{{/* The pod of the operator or of the cleanup, up to its arguments. Takes the root and the component's name. */}}
+{{/* The pod of the operator, the fleet or the cleanup, up to its arguments. Takes the root and the component's name. */}}
 {{- define "gpuwright.controllerPod" -}}
 {{- $root := first . }}
 {{- $own := $root.Values.operator | default dict -}}
@@ -70,7 +84,7 @@ containers:
     image: {{ include "gpuwright.image" $root | quote }}
     imagePullPolicy: {{ $root.Values.image.pullPolicy }}
     securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
-    resources: {{ $own.resources | default (dict "requests" (dict "cpu" "20m" "memory" "48Mi") "limits" (dict "memory" "256Mi")) | toJson }}
+    resources: {{ $own.resources | default (dict "requests" (dict "cpu" "20m" "memory" "48Mi") "limits" (dict "memory" (eq (index . 1) "fleet" | ternary "2Gi" "256Mi"))) | toJson }}
     terminationMessagePolicy: FallbackToLogsOnError
     env:
       - {name: OPERATOR_NAMESPACE, value: {{ $root.Release.Namespace | quote }}}

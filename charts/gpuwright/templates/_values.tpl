@@ -11,6 +11,13 @@
 {{- $result := dict "spec" dict "unknown" list }}
 {{- $walk := dict "policy" (ternary dict $fields.policy .Values.agentOnly) "chart" $chart "result" $result }}
 {{- include "gpuwright.sort" (list $walk "_" (include "gpuwright.values" . | fromJson) $result.spec) }}
+{{- range $name, $pool := (include "gpuwright.topology" . | fromJson).nodePools }}
+{{- range $key, $_ := kindIs "map" $pool | ternary $pool dict }}
+{{- if not (has $key (splitList " " "gpu gpuCount gpuMemory gpuProduct migProfile otherDevices resources")) }}
+{{- $_ := set $result "unknown" (append $result.unknown (printf "%s.nodePools.%s.%s" (empty $.Values.cluster | ternary "topology" "cluster") $name $key)) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- toJson $result }}
 {{- end }}
 
@@ -21,7 +28,8 @@
 {{- range $key, $value := index . 2 }}
   {{- $below := printf "%s.%s" $path $key | trimPrefix "_." }}
   {{- $isSorted := and (kindIs "map" $value) (or (hasKey $walk.policy $below) (hasKey (first $walk.chart) $below) (hasKey (last $walk.chart) $below)) }}
-  {{- $isField := and (has $key $ofPolicy) (not (has $key $ofChart)) }}
+  {{- /* fake-gpu-operator has a map under devicePlugin.image. */}}
+  {{- $isField := and (has $key $ofPolicy) (not (has $key $ofChart)) (not (and (eq $key "image") (kindIs "map" $value))) }}
   {{- if kindIs "invalid" $value }}
   {{- else if not (or $isField (has $key $ofChart)) }}
     {{- $_ := set $walk.result "unknown" (append $walk.result.unknown $below) }}

@@ -1,13 +1,14 @@
 {{- /* RBAC cannot say "your own Node". The token of a pod names the pod's node, so these policies can. */}}
 {{- define "gpuwright.admission.opening" }}
+{{- $account := .account | default "agent" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: gpuwright-agent-{{ .name }}
+  name: gpuwright-{{ $account }}-{{ .name }}
   labels: {{- include "gpuwright.labels" (list .root "admission") | nindent 4 }}
 spec:
-  policyName: gpuwright-agent-{{ .name }}
+  policyName: gpuwright-{{ $account }}-{{ .name }}
   validationActions: [Deny]
   {{- if eq .name "evictions" }}
   paramRef: {selector: {}, parameterNotFoundAction: Deny}
@@ -16,7 +17,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: gpuwright-agent-{{ .name }}
+  name: gpuwright-{{ $account }}-{{ .name }}
   labels: {{- include "gpuwright.labels" (list .root "admission") | nindent 4 }}
 spec:
   failurePolicy: Fail
@@ -28,13 +29,14 @@ spec:
       - {apiGroups: [{{ .group | quote }}], apiVersions: [v1], operations: {{ toJson .operations }}, resources: {{ toJson .resources }}, scope: "*"}
   matchConditions:
     - name: agent
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:gpuwright-agent'
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:gpuwright-{{ $account }}'
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
 {{- end }}
 
 {{- if .Values.admissionPolicy.enabled }}
+{{- $simulates := include "gpuwright.topology" . | fromJson }}
 {{- include "gpuwright.admission.opening" (dict "root" . "name" "nodes" "group" "" "operations" (list "UPDATE") "resources" (list "nodes" "nodes/status")) }}
     - {name: old, expression: "oldObject.metadata.?labels.orValue({})"}
     - {name: now, expression: "object.metadata.?labels.orValue({})"}
@@ -42,7 +44,7 @@ spec:
       expression: variables.now.filter(key, variables.old[?key] != variables.now[?key]) + variables.old.filter(key, !(key in variables.now))
     - name: foreign
       expression: >-
-        variables.changed.filter(key,
+        variables.changed.filter(key, key != 'run.ai/fake.gpu' &&
           !key.matches('^gpuwright[.]dev/(simulated|mixed-models|mig-instances|mps|pci-10de[.]present|kernel-version[.]full|system-os_release[.](ID|VERSION_ID))$') &&
           !key.matches('^nvidia[.]com/(cuda[.].*|mig-.*|gfd[.]timestamp|mps[.]capable|mig[.](capable|strategy|config[.]state)|vgpu[.](present|host-driver-.*))$') &&
           !key.matches('^nvidia[.]com/gpu[.]((compute|engines|slices)[.].*|machine|product|count|memory|replicas|sharing-strategy|family|mode|clique|multiprocessors)$') &&
@@ -58,7 +60,9 @@ spec:
     - expression: variables.after == variables.before || variables.after == variables.before.filter(taint, taint.key != 'gpuwright.dev/not-ready')
       message: an agent may change only its own taints
     - expression: >-
-        ['annotations', 'finalizers', 'ownerReferences'].all(key, dyn(object.metadata)[?key] == dyn(oldObject.metadata)[?key]) &&
+        [object, oldObject].all(it, it.metadata.?annotations.orValue({}).all(key,
+          key == 'run.ai/mig-mapping' || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])) &&
+        ['finalizers', 'ownerReferences'].all(key, dyn(object.metadata)[?key] == dyn(oldObject.metadata)[?key]) &&
         [dyn(object.spec), dyn(oldObject.spec)].all(spec, spec.all(key, key == 'taints' || dyn(object.spec)[?key] == dyn(oldObject.spec)[?key]))
       message: an agent may change only labels, taints and the status
     - expression: >-
@@ -67,7 +71,7 @@ spec:
             object.status.?conditions.orValue([]).filter(it, !(it.type in ['GPUsConfigured', 'GPUsHealthy'])) ==
             oldObject.status.?conditions.orValue([]).filter(it, !(it.type in ['GPUsConfigured', 'GPUsHealthy'])) :
           field in ['capacity', 'allocatable'] ?
-            status[field].all(name, name.startsWith('nvidia.com/') || dyn(object.status)[?field][?name] == dyn(oldObject.status)[?field][?name]) :
+            status[field].all(name, {{ empty $simulates | ternary "name.startsWith('nvidia.com/')" "name.contains('/')" }} || dyn(object.status)[?field][?name] == dyn(oldObject.status)[?field][?name]) :
             dyn(object.status)[?field] == dyn(oldObject.status)[?field]))
       message: an agent may change only its own conditions and resources in the status
 
@@ -83,6 +87,26 @@ spec:
   validations:
     - expression: params.metadata.name != request.name || params.spec.?nodeName.orValue('-') == variables.node
       message: an agent may evict only the pods of its own node
+{{- end }}
+
+{{- if $simulates }}
+{{- range $account := list "agent" "fleet" }}
+{{- include "gpuwright.admission.opening" (dict "root" $ "account" $account "name" "pods" "group" "" "operations" (list "UPDATE") "resources" (list "pods")) }}
+  validations:
+    - expression: >-
+        request.namespace == 'runai-reservation' && object.spec == oldObject.spec &&
+        {{- if eq $account "agent" }}
+        object.spec.?nodeName.orValue('-') == variables.node &&
+        {{- end }}
+        ['labels', 'finalizers', 'ownerReferences'].all(key, dyn(object.metadata)[?key] == dyn(oldObject.metadata)[?key]) &&
+        [object, oldObject].all(it, it.metadata.?annotations.orValue({}).all(key,
+          key == 'run.ai/reserve_for_gpu_index' || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]))
+      message: gpuwright may only tell a reservation pod its GPU
+{{- end }}
+{{- include "gpuwright.admission.opening" (dict "root" . "account" "fleet" "name" "nodes" "group" "" "operations" (list "UPDATE") "resources" (list "nodes" "nodes/status")) }}
+  validations:
+    - expression: oldObject.metadata.?annotations[?'kwok.x-k8s.io/node'].orValue('') == 'fake'
+      message: the fleet may change only KWOK's nodes
 {{- end }}
 
 {{- if include "gpuwright.reboots" . }}

@@ -56,6 +56,10 @@ data:
 {{- if eq $name "agent" }}
 {{- $_ := set $pod "volumes" (append $pod.volumes (dict "name" "clients" "configMap" (dict "name" "gpuwright-policy" "optional" true))) }}
 {{- with $own.resources | default $values.resources }}{{ $_ := set $container "resources" . }}{{ end }}
+{{- with $own.poolLabel }}
+{{- $required := $pod.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution }}
+{{- $_ := set $required "nodeSelectorTerms" (append $required.nodeSelectorTerms (dict "matchExpressions" (list (dict "key" . "operator" "Exists")))) }}
+{{- end }}
 {{- with $values.affinity }}{{ $_ := set $pod "affinity" . }}{{ end }}
 {{- end }}
 {{- $labels := set (include "gpuwright.labels" (list $ $name) | fromYaml) "app" (print "gpuwright-" $name) }}

@@ -8,6 +8,9 @@ cluster:
   {{- if .Values.agent.evict }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
+  {{- if include "gpuwright.topology" . | fromJson }}
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  {{- end }}
 namespaced:
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
   {{- if include "gpuwright.reboots" . }}

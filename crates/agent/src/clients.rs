@@ -204,7 +204,11 @@ impl Clients {
             let provided: Vec<_> = before.keys().map(|key| (key.as_str(), Some(from))).collect();
             self.seams
                 .cluster
-                .set_labels(&before.keys().map(|key| (key.clone(), Some(to.to_owned()))).collect(), &provided)
+                .set_labels(
+                    &before.keys().map(|key| (key.clone(), Some(to.to_owned()))).collect(),
+                    &Default::default(),
+                    &provided,
+                )
                 .await?;
         }
         Ok(())

@@ -24,6 +24,7 @@ pub trait Cluster: Send + Sync {
     async fn set_labels(
         &self,
         labels: &LabelChanges,
+        annotations: &LabelChanges,
         provided: &[(&str, Option<&str>)],
     ) -> Result<(), ClusterError>;
 
@@ -36,6 +37,8 @@ pub trait Cluster: Send + Sync {
 
     /// Through the Eviction API, which a PodDisruptionBudget can refuse.
     async fn evict(&self, pod: &PodView) -> Result<(), ClusterError>;
+
+    async fn annotate(&self, pod: &PodView, key: &str, value: &str) -> Result<(), ClusterError>;
 
     async fn delete(&self, pod: &PodView) -> Result<(), ClusterError>;
 
@@ -53,13 +56,15 @@ pub type Counts = BTreeMap<ResourceName, usize>;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeView {
     pub labels: Labels,
+    /// Those that a simulated node heeds.
+    pub annotations: Labels,
     /// The value of the eviction annotation.
     pub evict: Option<bool>,
     /// The items of the cordon annotation.
     pub cordon: BTreeSet<String>,
     /// Their keys.
     pub taints: BTreeSet<String>,
-    /// Of the resources in NVIDIA's domain.
+    /// Of the extended resources.
     pub capacity: Counts,
     pub allocatable: Counts,
     pub condition: Option<Condition>,
@@ -131,7 +136,11 @@ pub struct PodView {
     pub uid: String,
     pub phase: Phase,
     pub deleting: bool,
-    /// The resources in NVIDIA's domain that any of its containers asks for.
+    /// Each with the extended resources that it asks for. Init containers are left out.
+    pub containers: Vec<(String, Counts)>,
+    /// The labels and annotations that a simulated node heeds.
+    pub hints: Labels,
+    /// The extended resources that any of its containers asks for.
     pub requests: BTreeSet<ResourceName>,
     /// Its `app` label or the like, by which NVIDIA's pods are known.
     pub app: Option<String>,

@@ -44,6 +44,7 @@ impl Cluster for Detached {
     async fn set_labels(
         &self,
         changes: &LabelChanges,
+        _: &LabelChanges,
         _: &[(&str, Option<&str>)],
     ) -> Result<(), ClusterError> {
         self.edit(|node| node.relabel(changes))
@@ -62,6 +63,10 @@ impl Cluster for Detached {
     }
 
     async fn evict(&self, _: &PodView) -> Result<(), ClusterError> {
+        unavailable()
+    }
+
+    async fn annotate(&self, _: &PodView, _: &str, _: &str) -> Result<(), ClusterError> {
         unavailable()
     }
 

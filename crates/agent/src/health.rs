@@ -89,6 +89,10 @@ impl Health {
         &self.record.cordoned
     }
 
+    pub fn pardon(&mut self, gpu: &GpuUuid) {
+        self.record.strikes.retain(|_, strike| strike.gpu != *gpu);
+    }
+
     /// `cordon` is `None` while the Node is unknown.
     pub fn review(
         &mut self,

@@ -55,10 +55,10 @@ impl Survey {
     }
 
     pub fn add_to(&self, holds: &mut Holds, pods: &[PodView]) {
-        for Allocation { pod, resource, device } in self.in_use.iter().cloned() {
+        for Allocation { pod, resource, device, .. } in self.in_use.iter().cloned() {
             holds.claim(resource, device, Holder::Pod(pod));
         }
-        for Allocation { pod: uid, resource, device } in self.only_in_checkpoint().cloned() {
+        for Allocation { pod: uid, resource, device, .. } in self.only_in_checkpoint().cloned() {
             let known = pods.iter().find(|pod| pod.uid == uid);
             holds.claim(
                 resource,

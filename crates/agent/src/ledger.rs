@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime};
 use gpuwright_kubelet::{Allocation, ListedDevice};
 use gpuwright_model::{
     ContainerEdits, DeviceId, GpuIndex, Holder, Holds, Link, Offer, OfferedDevice, PodName, ResourceName,
+    VISIBLE_PREFIX,
 };
 use gpuwright_planner::{Choice, Handover, preferred};
 use tokio::sync::watch;
@@ -101,6 +102,8 @@ pub(crate) struct Ledger {
     pub stirred: Option<Instant>,
     pub handover: Arc<Handover>,
     pub links: Vec<Link>,
+    /// On a simulated node: what a container with a GPU gets besides, and the resources that are no GPUs.
+    pub simulated: (ContainerEdits, BTreeSet<ResourceName>),
     pub passages: gpuwright_planner::Passages,
     answers: u64,
 }
@@ -312,7 +315,13 @@ impl Ledger {
             Uuid::new_v5(&Uuid::nil(), format!("{:?} {}", SystemTime::now(), self.answers).as_bytes());
         let edits = match self.passages.answer(resource, devices) {
             Some(edits) => edits,
-            None => self.handover.answer(resource, devices, &unique.to_string()).map_err(refuse)?,
+            None if self.simulated.1.contains(resource) => ContainerEdits::default(),
+            None => with_simulated(
+                self.handover.answer(resource, devices, &unique.to_string()).map_err(refuse)?,
+                &self.simulated.0,
+                resource,
+                devices,
+            ),
         };
         let mut is_revived = false;
         for id in devices {
@@ -326,6 +335,31 @@ impl Ledger {
         }
         Ok(edits)
     }
+}
+
+fn with_simulated(
+    mut edits: ContainerEdits,
+    tools: &ContainerEdits,
+    resource: &ResourceName,
+    devices: &[DeviceId],
+) -> ContainerEdits {
+    if !tools.mounts.is_empty() {
+        let list = devices.iter().map(DeviceId::uuid).collect::<Vec<_>>().join(",");
+        let own = format!(
+            "{VISIBLE_PREFIX}{}",
+            resource.as_str().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+        );
+        edits.env.extend(
+            tools
+                .env
+                .clone()
+                .into_iter()
+                .chain([(own, list.clone()), ("MOCK_NVIDIA_VISIBLE_DEVICES".to_owned(), list)]),
+        );
+        edits.mounts.extend(tools.mounts.clone());
+        edits.read_only.extend(tools.read_only.clone());
+    }
+    edits
 }
 
 #[cfg(test)]

@@ -27,6 +27,7 @@ mod reboot;
 mod reconcile;
 mod report;
 mod saved;
+mod simulation;
 mod sweep;
 mod vitals;
 mod work;
@@ -49,10 +50,13 @@ pub use cluster::{
 pub use config_file::{watch_config_file, watch_plugin_config};
 pub use detached::Detached;
 pub use health::HealthChecks;
-pub use kubernetes::{ConnectError, Kubernetes, NodeFeatures, NodeStore, RebootTurns, as_policy_names};
+pub use kubernetes::{
+    ConnectError, Kubernetes, NodeFeatures, NodeStore, RebootTurns, as_policy_names, pod_view,
+};
 pub use observe::observe;
 pub use reconcile::run;
 pub use saved::{FileStore, MemoryStore, Store};
+pub use simulation::{Overlay, Simulation, Testimony};
 pub use sweep::restore_cards;
 pub use vitals::Vitals;
 
@@ -84,6 +88,9 @@ pub struct Seams {
     /// `None` for the links, which pass nothing through.
     pub pci: Option<Arc<dyn Pci>>,
     pub validator: Option<Arc<Validator>>,
+    pub simulation: Option<Arc<dyn Simulation>>,
+    /// Limits how many of the loops in one process make a pass at once.
+    pub turns: Option<Arc<tokio::sync::Semaphore>>,
     pub policy: watch::Receiver<Policy>,
     pub configs: watch::Receiver<Configs>,
     pub plugin_configs: watch::Receiver<PluginChoices>,
@@ -132,6 +139,8 @@ pub struct Settings {
     pub health_checks: HealthChecks,
     /// How long a device stays out after an Xid that needs no reset.
     pub probation: Duration,
+    /// The driver sends no word of drift, so the GPUs are read this often.
+    pub look_period: Duration,
     pub simulated: bool,
     /// Whether an edit to the selected config is carried out, or only reported.
     pub apply_edits: bool,
@@ -158,6 +167,7 @@ impl Default for Settings {
             facts: None,
             health_checks: HealthChecks::default(),
             probation: Duration::from_secs(60),
+            look_period: Duration::from_secs(5),
             simulated: false,
             apply_edits: true,
             evict: false,

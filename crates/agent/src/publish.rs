@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL, MigState, SIMULATED_LABEL};
+use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL, MigState, Reason, SIMULATED_LABEL};
 use gpuwright_model::ResourceName;
 use gpuwright_planner::{TIMESTAMP_LABEL, is_feature_label};
 use tokio::task::JoinSet;
@@ -171,7 +171,9 @@ impl Publisher {
     pub async fn labels(&mut self, report: &Report) -> bool {
         let node = self.node();
         let mut labels = Labels::new();
-        if report.state_label == StateLabel::Write && (report.config.is_some() || node.state().is_some()) {
+        if report.state_label == StateLabel::Write
+            && (report.config.is_some() || node.state().is_some() || report.reason() == Reason::InvalidPool)
+        {
             labels.insert(MIG_STATE_LABEL.to_owned(), report.state().as_str().to_owned());
         }
         if self.simulated || node.label(SIMULATED_LABEL).is_some() {
@@ -182,14 +184,18 @@ impl Publisher {
         labels.extend(report.own.clone());
         labels.extend(report.features.iter().flat_map(|features| feature_changes(features, &node)));
         labels.retain(|key, value| node.label(key) != value.as_deref());
-        if labels.is_empty() {
+        let mut annotations = report.annotations.clone();
+        annotations.retain(|key, value| node.annotations.get(key) != value.as_ref());
+        if labels.is_empty() && annotations.is_empty() {
             return true;
         }
         // Someone may have chosen another config this very moment, and must not read our `success` as theirs.
         let about = report.config.as_deref().or(node.label(MIG_CONFIG_LABEL).filter(|name| name.is_empty()));
-        let provided = (report.state() == MigState::Success && report.state_label == StateLabel::Write)
+        let provided = (report.state() == MigState::Success
+            && report.state_label == StateLabel::Write
+            && !report.is_overlaid)
             .then_some((MIG_CONFIG_LABEL, about));
-        let result = self.cluster.set_labels(&labels, provided.as_slice()).await;
+        let result = self.cluster.set_labels(&labels, &annotations, provided.as_slice()).await;
         let is_overtaken =
             provided.is_some() && result.as_ref().is_err_and(|error| error.status == Some(422));
         !is_overtaken && self.succeeded(result)

@@ -42,6 +42,10 @@ pub(crate) struct Report {
     pub state_label: StateLabel,
     /// Our own labels about the node.
     pub own: crate::LabelChanges,
+    pub annotations: crate::LabelChanges,
+    /// Whether `config` is a simulated pool's or an annotation's, rather than the label's.
+    pub is_overlaid: bool,
+    pub is_bare: bool,
     /// The value of the config label that this is about.
     pub config: Option<String>,
     pub findings: Vec<Finding>,
@@ -90,6 +94,7 @@ impl Report {
             }
             (Some(name), true) => Some(format!("MIG config {name:?} is applied")),
             (Some(name), false) => Some(format!("MIG config {name:?} is not applied")),
+            (None, true) if self.is_bare => Some("This node has no GPU".to_owned()),
             (None, true) => Some(
                 match self.state_label {
                     StateLabel::Write => "No MIG config is selected, so the GPUs stay as they are",

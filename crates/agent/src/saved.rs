@@ -110,6 +110,10 @@ impl Journal {
         lock(&self.saved).clone()
     }
 
+    pub fn selected(&self) -> Option<String> {
+        lock(&self.saved).selected.as_ref().map(|selected| selected.name.clone())
+    }
+
     /// Writes only if something changed. A change that could not be written is not remembered either.
     pub async fn update(&self, change: impl FnOnce(&mut Saved)) -> Result<(), String> {
         let _one_writer = self.writing.lock().await;

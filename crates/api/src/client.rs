@@ -32,15 +32,19 @@ impl ClusterError {
 pub struct ConnectError(String);
 
 pub async fn client(kubeconfig: Option<&Path>) -> Result<Client, ConnectError> {
+    client_in(kubeconfig, None).await
+}
+
+pub async fn client_in(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Client, ConnectError> {
     let failed = |error: &dyn std::error::Error| ConnectError(with_causes(error));
-    let mut config = match kubeconfig {
-        Some(path) => {
-            let file = Kubeconfig::read_from(path).map_err(|error| failed(&error))?;
-            Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-                .await
-                .map_err(|error| failed(&error))?
-        }
-        None => Config::infer().await.map_err(|error| failed(&error))?,
+    let options = KubeConfigOptions { context: context.map(str::to_owned), ..KubeConfigOptions::default() };
+    let mut config = if kubeconfig.is_some() || context.is_some() {
+        let file = kubeconfig
+            .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
+            .map_err(|error| failed(&error))?;
+        Config::from_custom_kubeconfig(file, &options).await.map_err(|error| failed(&error))?
+    } else {
+        Config::infer().await.map_err(|error| failed(&error))?
     };
     // The loop retries by itself, and must hear at once that a disruption budget refused an eviction.
     config.default_retry = false;

@@ -4,8 +4,10 @@
 pub mod client;
 mod nodes;
 pub mod probes;
+mod simulated;
 
 pub use nodes::*;
+pub use simulated::*;
 
 /// The Node label that selects a MIG config.
 pub const MIG_CONFIG_LABEL: &str = "nvidia.com/mig.config";
@@ -165,6 +167,8 @@ reasons! {
     InvalidConfig => Failed,
     /// NVML is missing, or the kernel module is not loaded.
     NoDriver => Failed,
+    /// The simulated pool is unknown or broken, or so is the fault annotation.
+    InvalidPool => Failed,
     /// The node is meant for vGPU.
     WorkloadUnsupported => Failed,
     /// The workload label is misspelt.

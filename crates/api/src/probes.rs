@@ -28,7 +28,10 @@ pub async fn listen(address: SocketAddr) -> Result<TcpListener, String> {
 }
 
 /// `answer` gives the status and the body for a path.
-pub async fn serve(listener: TcpListener, answer: impl Fn(&str) -> (u16, String) + Clone + Send + 'static) {
+pub async fn serve<F>(listener: TcpListener, answer: impl Fn(String) -> F + Clone + Send + 'static)
+where
+    F: Future<Output = (u16, String)> + Send + 'static,
+{
     let mut connections = JoinSet::new();
     loop {
         while connections.try_join_next().is_some()
@@ -40,8 +43,9 @@ pub async fn serve(listener: TcpListener, answer: impl Fn(&str) -> (u16, String)
         };
         let answer = answer.clone();
         let service = hyper::service::service_fn(move |request| {
-            let path = request.uri().path();
-            std::future::ready(Ok::<_, Infallible>(respond(path, answer(path))))
+            let path = request.uri().path().to_owned();
+            let answering = answer(path.clone());
+            async move { Ok::<_, Infallible>(respond(&path, answering.await)) }
         });
         let connection = hyper::server::conn::http1::Builder::new()
             .keep_alive(false)
@@ -53,6 +57,7 @@ pub async fn serve(listener: TcpListener, answer: impl Fn(&str) -> (u16, String)
 fn respond(path: &str, (status, body): (u16, String)) -> Response<Full<Bytes>> {
     let kind = match path {
         "/metrics" => "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        _ if body.starts_with('{') => "application/json",
         _ => "text/plain; charset=utf-8",
     };
     let mut response = Response::new(Full::from(body));

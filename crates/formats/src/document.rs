@@ -12,11 +12,12 @@ pub enum Kind {
     Clients,
     Checkpoint,
     PluginConfig,
+    Topology,
 }
 
 impl Kind {
-    pub const ALL: [Self; 5] =
-        [Self::MigConfigs, Self::Hooks, Self::Clients, Self::Checkpoint, Self::PluginConfig];
+    pub const ALL: [Self; 6] =
+        [Self::MigConfigs, Self::Hooks, Self::Clients, Self::Checkpoint, Self::PluginConfig, Self::Topology];
 
     /// The top-level key that gives a file away.
     pub fn key(self) -> &'static str {
@@ -26,6 +27,7 @@ impl Kind {
             Self::Clients => "systemd-services",
             Self::Checkpoint => "MigState",
             Self::PluginConfig => "sharing",
+            Self::Topology => "nodePools",
         }
     }
 
@@ -37,6 +39,7 @@ impl Kind {
             Self::Clients => "clients.yaml",
             Self::Checkpoint => "checkpoint.json",
             Self::PluginConfig => "default",
+            Self::Topology => crate::topology::TOPOLOGY_KEY,
         }
     }
 

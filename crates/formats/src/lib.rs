@@ -11,6 +11,7 @@ mod hooks;
 pub mod mig;
 pub mod plugin;
 mod source;
+pub mod topology;
 pub mod unit_override;
 mod yaml;
 

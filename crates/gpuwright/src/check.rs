@@ -8,6 +8,7 @@ use anyhow::Result;
 use gpuwright_formats::checkpoint::Checkpoint;
 use gpuwright_formats::mig::{Config, ConfigFile, Entry};
 use gpuwright_formats::plugin::PluginFile;
+use gpuwright_formats::topology::{Pool, Topology};
 use gpuwright_formats::{ClientsFile, Diagnostic, Document, HooksFile, Invalid, Kind, Source};
 use gpuwright_model::{
     Gpu, GpuIndex, Holds, Inventory, Layout, MigWish, Plan, ProfileName, Refusal, Role, Verdict, join,
@@ -22,7 +23,7 @@ const MOST_SLICES: u64 = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// MIG configs, plugin configs, hooks, clients files or checkpoints, bare or in ConfigMaps
+    /// MIG configs, plugin configs, hooks, clients files, checkpoints or topologies, bare or in ConfigMaps
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Fail on warnings too
@@ -50,6 +51,24 @@ pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
     output::fail_if(failed)
 }
 
+fn check_pools(document: &Document, topology: Topology) -> Vec<Diagnostic> {
+    let check = |(name, pool): (String, Result<Pool, Invalid>)| {
+        let unusable = |cause| document.diagnostic(Diagnostic::error(format!("pool {name:?}: {cause}")));
+        pool.map_or_else(
+            |invalid| invalid.0,
+            |pool| {
+                gpuwright_fleet::Shape::of(&pool)
+                    .err()
+                    .map(unusable)
+                    .into_iter()
+                    .chain(pool.warnings)
+                    .collect()
+            },
+        )
+    };
+    topology.pools.into_iter().flat_map(check).chain(topology.warnings).collect()
+}
+
 fn check_file(path: &Path, machine: Option<&Inventory>) -> Vec<Diagnostic> {
     let documents = match Source::read(path) {
         Ok(source) => gpuwright_formats::documents(&source),
@@ -75,6 +94,8 @@ fn check_file(path: &Path, machine: Option<&Inventory>) -> Vec<Diagnostic> {
         Some(Kind::PluginConfig) => {
             PluginFile::from_document(document).map(|file| check_plugin(document, file, machine))
         }
+        Some(Kind::Topology) => Topology::from_document(document, &Default::default())
+            .map(|topology| check_pools(document, topology)),
         None => Err(Invalid(document.syntax_error().cloned().into_iter().collect())),
     };
     documents

@@ -87,7 +87,7 @@ pub async fn run(args: Args, hardware: &HardwareArgs) -> Result<()> {
 }
 
 async fn clear_host(folders: &Folders, kubelet_root: &Path, hardware: &HardwareArgs) -> Result<()> {
-    let state = folders.state_dir.join("state.json");
+    let (state, pool) = (folders.state_dir.join("state.json"), folders.state_dir.join("pool"));
     if !state.exists() {
         return output::say(format_args!(
             "There is no {}, so no agent has left anything here",
@@ -98,8 +98,10 @@ async fn clear_host(folders: &Folders, kubelet_root: &Path, hardware: &HardwareA
         Path::new("/var/lib/kubelet/device-plugins"),
         Some(&kubelet_root.join("pod-resources")),
     );
-    let (store, pci) =
-        (Arc::new(FileStore::new(&folders.state_dir)), hardware.open()?.pci(&folders.host_root_mount));
+    let (store, pci) = (
+        Arc::new(FileStore::new(&folders.state_dir)),
+        hardware.open_or_pool(&pool)?.pci(&folders.host_root_mount),
+    );
     let is_held = restore_cards(store, pci.as_ref(), &kubelet, &say).await.map_err(|cause| anyhow!(cause))?;
     let validator = Validator {
         folder: folders.validations_dir.clone(),
@@ -112,6 +114,9 @@ async fn clear_host(folders: &Folders, kubelet_root: &Path, hardware: &HardwareA
         return output::say(
             "Pods still hold devices, and need the CDI specs when they restart; run this again once they have ended",
         );
+    }
+    if pool.exists() {
+        fs::remove_dir_all(&pool).with_context(|| format!("cannot remove {}", pool.display()))?;
     }
     let is_ours = |name: &str| {
         name.starts_with("gpuwright-")

@@ -97,6 +97,12 @@ impl HardwareArgs {
         self.open_as(STANDALONE)
     }
 
+    /// On a node of a simulated pool, that pool's machine.
+    pub fn open_or_pool(&self, folder: &Path) -> Result<Hardware> {
+        let pool = crate::node::pool_machine(folder).filter(|_| !self.backend.is_simulated());
+        pool.map_or_else(|| self.open(), |simulator| Ok(self.backend.simulated(simulator)))
+    }
+
     pub fn open_as(&self, name: &str) -> Result<Hardware> {
         self.backend.open(name, &self.driver_root, self.dev_root.as_deref())
     }
@@ -140,7 +146,18 @@ impl BackendArgs {
         Ok(Hardware { gpus, simulator, roots, deadline: self.driver_timeout })
     }
 
-    fn simulator(&self, name: &str) -> Result<Option<Simulator>> {
+    pub fn simulated(&self, simulator: Simulator) -> Hardware {
+        let deadline = self.driver_timeout;
+        Hardware {
+            gpus: Arc::new(SimGpus::new(simulator.clone(), deadline)),
+            simulator: Some(simulator),
+            roots: None,
+            deadline,
+        }
+    }
+
+    /// The machine that `--sim` describes.
+    pub fn wanted(&self, name: &str) -> Result<Option<Machine>> {
         let mut wanted = self.sim.as_deref().map(|spec| machine(spec, name)).transpose()?;
         if let Some((machine, version)) = wanted.as_mut().zip(self.sim_driver.as_ref()) {
             ensure!(
@@ -149,6 +166,11 @@ impl BackendArgs {
             );
             machine.driver_version = version.clone();
         }
+        Ok(wanted)
+    }
+
+    fn simulator(&self, name: &str) -> Result<Option<Simulator>> {
+        let wanted = self.wanted(name)?;
         let Some(folder) = &self.sim_dir else { return Ok(wanted.map(Simulator::in_memory)) };
         let models = |machine: &Machine| join(machine.all_gpus().iter().map(|gpu| &gpu.model.key));
         let (asked, simulator) = (wanted.as_ref().map(models), Simulator::in_folder(folder, wanted)?);

@@ -60,12 +60,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let mut arguments = std::env::args_os();
-    let called = arguments.next().unwrap_or_default();
-    let outcome = if arguments.next().is_some_and(|first| first == gpuwright_machine::WORKER_ARGUMENT) {
+    let arguments: Vec<_> =
+        std::env::args_os().map(|argument| argument.to_string_lossy().into_owned()).collect();
+    let name =
+        |position: usize| arguments.get(position).and_then(|path| Path::new(path).file_name()?.to_str());
+    let outcome = if name(1) == Some(gpuwright_machine::WORKER_ARGUMENT) {
         gpuwright_machine::serve_worker().map_err(Into::into)
     } else {
-        match Path::new(&called).file_name().and_then(|name| name.to_str()) {
+        match name(0) {
+            // As the interpreter of a script of that name.
+            Some("gpuwright") if name(1) == Some(sim::smi::LINK) => sim::smi::run_as_link(&arguments[2..]),
             Some(mig::LINK) => block_on(mig::run_as_link()),
             Some(node::MANAGER_LINK) => block_on(node::run_as_manager()),
             Some(node::PLUGIN_LINK) => block_on(node::run_as_plugin()),

@@ -28,6 +28,9 @@ pub struct Args {
     /// The host's MPS folder as this program sees it [default: /mps if that exists, else /run/nvidia/mps]
     #[arg(long, env = "GPUWRIGHT_MPS_DIR", value_name = "DIR")]
     mps_dir: Option<PathBuf>,
+    /// Where the agent keeps a simulated pool's machine, which is used if it has GPUs
+    #[arg(long, env = "GPUWRIGHT_POOL_DIR", value_name = "DIR", default_value = "/var/lib/gpuwright/pool")]
+    pool_dir: PathBuf,
     /// Go by this plugin config, as read at the start, rather than by the agent
     #[arg(long, env = "CONFIG_FILE", value_name = "FILE")]
     plugin_config_file: Option<PathBuf>,
@@ -43,7 +46,7 @@ struct Supervisor {
 
 pub async fn run(args: Args, hardware: &HardwareArgs) -> Result<()> {
     output::start_logs(Logs::Daemon, false);
-    let (mut shutdown, hardware) = (std::pin::pin!(termination()?), hardware.open()?);
+    let (mut shutdown, hardware) = (std::pin::pin!(termination()?), hardware.open_or_pool(&args.pool_dir)?);
     let usual = if Path::new("/mps").is_dir() { "/mps" } else { "/run/nvidia/mps" };
     let folder = MpsFolder {
         path: args.mps_dir.or(hardware.simulated_mps()).unwrap_or(usual.into()),

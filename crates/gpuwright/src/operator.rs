@@ -51,7 +51,9 @@ impl ClusterArgs {
     pub async fn serve(&self, answer: impl Fn(&str) -> (u16, String) + Clone + Send + 'static) -> Result<()> {
         if let Some(address) = self.http_address {
             let listener = gpuwright_api::probes::listen(address).await.map_err(anyhow::Error::msg)?;
-            tokio::spawn(gpuwright_api::probes::serve(listener, answer));
+            tokio::spawn(gpuwright_api::probes::serve(listener, move |path| {
+                std::future::ready(answer(&path))
+            }));
         }
         Ok(())
     }

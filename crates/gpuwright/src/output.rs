@@ -80,16 +80,24 @@ pub fn report(error: anyhow::Error) -> ExitCode {
 pub enum Logs {
     Daemon,
     Command,
+    /// A daemon's, for one whose ordinary lines would be too many.
+    Warnings,
 }
 
 pub fn start_logs(kind: Logs, debug: bool) {
-    let level = if debug { Level::DEBUG } else { Level::INFO };
+    let level = if debug {
+        Level::DEBUG
+    } else if matches!(kind, Logs::Warnings) {
+        Level::WARN
+    } else {
+        Level::INFO
+    };
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false);
     let lines = match kind {
-        Logs::Daemon => lines.boxed(),
+        Logs::Daemon | Logs::Warnings => lines.boxed(),
         Logs::Command => lines.without_time().boxed(),
     };
     tracing_subscriber::registry().with(lines).with(Targets::new().with_target("gpuwright", level)).init();

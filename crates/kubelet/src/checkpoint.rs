@@ -48,7 +48,12 @@ pub(crate) fn parse(bytes: &[u8]) -> serde_json::Result<Vec<Allocation<String>>>
     for Entry { pod_uid, resource, devices } in
         serde_json::from_slice::<Checkpoint>(bytes)?.data.pod_device_entries.unwrap_or_default()
     {
-        let allocation = |device| Allocation { pod: pod_uid.clone(), resource: resource.clone(), device };
+        let allocation = |device| Allocation {
+            pod: pod_uid.clone(),
+            container: String::new(),
+            resource: resource.clone(),
+            device,
+        };
         allocations.extend(devices.into_values().flatten().map(allocation));
     }
     Ok(allocations)

@@ -52,6 +52,8 @@ pub struct KubeletError(pub String);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Allocation<Pod> {
     pub pod: Pod,
+    /// Its name, where that is known.
+    pub container: String,
     pub resource: ResourceName,
     pub device: DeviceId,
 }

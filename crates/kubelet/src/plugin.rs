@@ -34,7 +34,11 @@ fn device(listed: ListedDevice) -> wire::Device {
 
 fn response(edits: ContainerEdits) -> wire::ContainerAllocateResponse {
     let paths = |file: HostFile| (file.path.display().to_string(), file.on_host.display().to_string());
-    let mount = |(container_path, host_path)| wire::Mount { container_path, host_path, read_only: false };
+    let mount = |(container_path, host_path): (String, _)| wire::Mount {
+        read_only: edits.read_only.iter().any(|path| *path == container_path),
+        container_path,
+        host_path,
+    };
     let node = |(container_path, host_path)| wire::DeviceSpec {
         container_path,
         host_path,

@@ -170,10 +170,15 @@ impl Kubelet for KubeletSockets {
             self.ask(socket, |mut lister| async move { lister.list(Empty {}).await }).await?.pod_resources
         {
             let name = PodName { namespace: pod.namespace, name: pod.name };
-            for group in pod.containers.into_iter().flat_map(|container| container.devices) {
+            for (container, group) in pod
+                .containers
+                .into_iter()
+                .flat_map(|container| std::iter::repeat(container.name).zip(container.devices))
+            {
                 let resource = ResourceName::new(group.resource_name);
                 let allocation = |id| Allocation {
                     pod: name.clone(),
+                    container: container.clone(),
                     resource: resource.clone(),
                     device: DeviceId::new(id),
                 };

@@ -7,11 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{DeviceId, GpuIndex, GpuUuid, ResourceName};
 
+/// On a simulated node, a container has one such variable for each resource that it asked for, with its devices.
+pub const VISIBLE_PREFIX: &str = "GPUWRIGHT_SIM_DEVICES_";
+
 /// The answer to the kubelet's `Allocate`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ContainerEdits {
     pub env: BTreeMap<String, String>,
     pub mounts: Vec<HostFile>,
+    /// Those of `mounts` that a container must not write to.
+    pub read_only: Vec<PathBuf>,
     pub devices: Vec<HostFile>,
     pub annotations: BTreeMap<String, String>,
     pub cdi_devices: Vec<String>,

@@ -25,7 +25,7 @@ use crate::world::whole;
 
 /// On the Deployment or DaemonSets that the chart makes itself, and on their pods.
 const CHART_LABEL: &str =
-    "app.kubernetes.io/name=gpuwright,app.kubernetes.io/component in (operator,agent,mps)";
+    "app.kubernetes.io/name=gpuwright,app.kubernetes.io/component in (operator,agent,mps,fleet)";
 const SWEEPER: &str = "gpuwright-cleanup";
 
 pub struct Cleanup {
@@ -73,9 +73,13 @@ fn label_changes(node: &Value) -> Changes {
 /// A JSON patch for the Node, and the conditions to remove.
 fn undo(node: &Value) -> (Vec<Value>, Vec<&'static str>) {
     let seen = |field: &'static str| move |key: &str| node["metadata"][field][key].as_str();
-    let annotations = [ADDED_ANNOTATION, STATE_ANNOTATION]
+    let annotations = [ADDED_ANNOTATION, STATE_ANNOTATION, gpuwright_api::MIG_MAPPING_ANNOTATION]
         .into_iter()
-        .filter(|key| seen("annotations")(key).is_some())
+        .filter(|key| {
+            seen("annotations")(key).is_some()
+                && (key.starts_with(gpuwright_api::OUR_PREFIX)
+                    || was_written_by(node, AGENT_MANAGER, gpuwright_api::FAKE_LABEL))
+        })
         .map(|key| (key.to_owned(), None))
         .collect();
     let mut patch = [

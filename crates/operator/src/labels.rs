@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwright_api::{
-    ADDED_ANNOTATION, DEPLOY_LABEL_PREFIX, INSTANCES_LABEL, MIG_CONFIG_LABEL, OPERANDS_LABEL, PRESENT_LABEL,
-    WORKLOAD_LABEL,
+    ADDED_ANNOTATION, DEPLOY_LABEL_PREFIX, FAKE_LABEL, INSTANCES_LABEL, MIG_CONFIG_LABEL, OPERANDS_LABEL,
+    PRESENT_LABEL, WORKLOAD_LABEL,
 };
 use gpuwright_model::{SandboxMode, Workload};
 use serde_json::{Value, json};
@@ -91,7 +91,9 @@ pub(crate) fn changes(policy: &LabelPolicy, node: &Node) -> Changes {
             set(&key, None);
         }
     }
+    // On a simulated node the default would win over the pool's own profile.
     if is_container
+        && !node.is_true(FAKE_LABEL)
         && policy.disables_mig
         && is_mig_capable(node)
         && is_unset(MIG_CONFIG_LABEL)
@@ -283,6 +285,7 @@ mod tests {
             ("mig.capable=true gpu.product=A100-MIG-1g.5gb", true, false),
             ("mig.capable=true gfd.timestamp=1", true, false),
             ("mig.capable=true mig.config=mine", true, false),
+            ("mig.capable=true run.ai/fake.gpu=true", true, false),
             ("gpu.product=NVIDIA-A100", true, false),
             ("gpu.product=NVIDIA-A100 mig.capable=false", false, false),
             ("mig.capable=true vgpu.host-driver-version=550", false, false),

@@ -40,5 +40,7 @@ pub struct AgentPod {
     pub image_pull_secrets: Vec<serde_json::Value>,
     pub env: Vec<serde_json::Value>,
     pub resources: Option<serde_json::Value>,
+    /// Nodes with this label get an agent too, which simulates their GPUs.
+    pub pool_label: Option<String>,
     pub node_selector: std::collections::BTreeMap<String, String>,
 }

@@ -59,7 +59,8 @@ fn is_read(key: &str) -> bool {
     };
     let is_fact =
         |name: &str| PCI_LABELS.contains(&name) || [OS_FACT, OS_VERSION_FACT, KERNEL_FACT].contains(&name);
-    key.starts_with(OUR_PREFIX)
+    key == gpuwright_api::FAKE_LABEL
+        || key.starts_with(OUR_PREFIX)
         || key.strip_prefix("nvidia.com/").is_some_and(is_nvidias)
         || key.strip_prefix(NFD_PREFIX).is_some_and(is_fact)
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 
 use gpuwright_machine::Code;
 use gpuwright_model::{Fabric, Instance, MigMode, Process};
-use gpuwright_sim::SimGpu;
+use gpuwright_sim::{SimGpu, Usage, unix_seconds};
 use nvml_wrapper_sys::bindings as sys;
 
 use crate::abi::{Pointer, Result, field, version};
@@ -13,14 +13,20 @@ use crate::session::{gpu, machine};
 
 type Device = Pointer<sys::nvmlDevice_st>;
 
-/// In bytes.
-fn memory(device: Device) -> Result<u64> {
+fn usage(device: Device) -> Result<Usage> {
     let (index, part) = device.either()?;
-    let mib = gpu(index, |gpu| match part {
-        Some(place) => Ok(gpu.profile_of(instance_around(place, gpu)?)?.memory_mib),
-        None => gpu.model.memory_mib.ok_or(Code::NOT_SUPPORTED),
-    });
-    Ok(mib?.saturating_mul(1 << 20))
+    machine(|machine| {
+        let gpu = machine.gpu(index)?;
+        let id =
+            part.map_or(Ok(gpu.uuid.device()), |place| place.compute_in(gpu).map(|part| part.uuid.clone()))?;
+        Ok(machine.usage(gpu, &id, unix_seconds()))
+    })
+}
+
+/// In bytes: in all, free and used.
+fn memory(device: Device) -> Result<[u64; 3]> {
+    let usage = Some(usage(device)?).filter(|usage| usage.total_mib > 0).ok_or(Code::NOT_SUPPORTED)?;
+    Ok([usage.total_mib, usage.free_mib(), usage.used_mib].map(|mib| mib.saturating_mul(1 << 20)))
 }
 
 fn instance_around(place: Place, gpu: &SimGpu) -> Result<&Instance> {
@@ -119,16 +125,30 @@ exports! {
     }
 
     fn nvmlDeviceGetMemoryInfo(device: sys::nvmlDevice_t, info: *mut sys::nvmlMemory_t) {
-        let total = memory(device)?;
-        info.put(sys::nvmlMemory_t { total, free: total, used: 0 })
+        let [total, free, used] = memory(device)?;
+        info.put(sys::nvmlMemory_t { total, free, used })
     }
 
     fn nvmlDeviceGetMemoryInfo_v2(device: sys::nvmlDevice_t, info: *mut sys::nvmlMemory_v2_t) {
-        let (total, version) = (memory(device)?, version::<sys::nvmlMemory_v2_t>(2));
+        let ([total, free, used], version) = (memory(device)?, version::<sys::nvmlMemory_v2_t>(2));
         if info.cast::<u32>().get()? != version {
             return Err(Code::ARGUMENT_VERSION_MISMATCH);
         }
-        info.put(sys::nvmlMemory_v2_t { version, total, reserved: 0, free: total, used: 0 })
+        info.put(sys::nvmlMemory_v2_t { version, total, reserved: 0, free, used })
+    }
+
+    fn nvmlDeviceGetUtilizationRates(device: sys::nvmlDevice_t, rates: *mut sys::nvmlUtilization_t) {
+        let percent = usage(device)?.percent;
+        gpu(device.either()?.0, |gpu| (gpu.mode == MigMode::Off).then_some(()).ok_or(Code::NOT_SUPPORTED))?;
+        rates.put(sys::nvmlUtilization_t { gpu: percent, memory: percent / 2 })
+    }
+
+    fn nvmlDeviceGetTemperature(device: sys::nvmlDevice_t, _sensor: u32, celsius: *mut u32) {
+        celsius.put(usage(device)?.celsius())
+    }
+
+    fn nvmlDeviceGetPowerUsage(device: sys::nvmlDevice_t, milliwatts: *mut u32) {
+        milliwatts.put(usage(device)?.watts() * 1000)
     }
 
     fn nvmlDeviceGetCudaComputeCapability(device: sys::nvmlDevice_t, major: *mut c_int, minor: *mut c_int) {

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gpuwright_machine::{Code, MACHINE_LINK};
 use gpuwright_model::GpuIndex;
-use gpuwright_sim::{Effect, Machine, Operation, SimGpu, Simulator, capability_minor};
+use gpuwright_sim::{Effect, Machine, Operation, SimGpu, Simulator, capability_minor, visible_devices};
 
 use crate::abi::{Result, own_path};
 
@@ -90,8 +90,13 @@ fn container(simulator: &Simulator) -> Option<&std::path::Path> {
     simulator.folder().filter(|folder| folder.ends_with(MACHINE_LINK) && !folder.is_symlink())?.parent()
 }
 
-/// A container sees, as with the real driver, only the devices whose nodes it was given, and changes nothing.
+/// A container sees, as with the real driver, only the devices that it was given, and changes nothing.
 fn view<T>(simulator: &Simulator, act: impl FnOnce(&mut Machine) -> T) -> Option<T> {
+    if let Some(devices) = visible_devices() {
+        let mut machine = simulator.snapshot().ok()?;
+        machine.keep_only(&devices);
+        return Some(act(&mut machine));
+    }
     let Some(root) = container(simulator) else { return simulator.with(act).ok() };
     let (mut machine, has) =
         (simulator.snapshot().ok()?, |node: String| root.join("dev").join(node).exists());
@@ -122,7 +127,9 @@ pub fn gpu<T>(index: GpuIndex, read: impl FnOnce(&SimGpu) -> Result<T>) -> Resul
 /// Counts a call, and suffers any fault that is set on its kind.
 pub fn begin(operation: Operation, index: GpuIndex) -> Result {
     if operation != Operation::Read
-        && session().as_ref().is_some_and(|(simulator, _)| container(simulator).is_some())
+        && session()
+            .as_ref()
+            .is_some_and(|(simulator, _)| container(simulator).is_some() || visible_devices().is_some())
     {
         return Err(Code::NO_PERMISSION);
     }

@@ -103,7 +103,7 @@ pub fn parse_spec(spec: &str) -> Result<Vec<Arc<Model>>, SpecError> {
         let room = 1..=MOST_GPUS - models.len();
         let number = count.trim().parse().ok().filter(|number| room.contains(number));
         models.extend(std::iter::repeat_n(
-            find(name)?,
+            find_model(name)?,
             number.ok_or_else(|| SpecError::BadCount(count.to_owned()))?,
         ));
     }
@@ -111,7 +111,7 @@ pub fn parse_spec(spec: &str) -> Result<Vec<Arc<Model>>, SpecError> {
 }
 
 /// By key, or by product name as the driver or a node label spells it.
-fn find(name: &str) -> Result<Arc<Model>, SpecError> {
+pub fn find_model(name: &str) -> Result<Arc<Model>, SpecError> {
     let plain =
         |text: &str| text.trim().to_lowercase().replace(' ', "-").trim_start_matches("nvidia-").to_owned();
     let wanted = plain(name);

@@ -34,6 +34,9 @@ pub struct Machine {
     /// Every Xid error so far. Each listener keeps its own place in this list.
     pub xids: Vec<Xid>,
     pub pci: crate::SimBus,
+    pub loads: Vec<crate::Load>,
+    /// The items of the Node's fault annotation that have been carried out.
+    pub injected: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,6 +100,8 @@ impl Machine {
             attached: BTreeSet::new(),
             xids: Vec::new(),
             pci: crate::SimBus::default(),
+            loads: Vec::new(),
+            injected: BTreeSet::new(),
         }
     }
 

@@ -32,11 +32,13 @@ pub(crate) fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
+pub(crate) fn tools() -> PathBuf {
+    std::env::var_os("CLUSTER_TOOLS").map_or(repository().join("target/tools/cluster"), PathBuf::from)
+}
+
 fn script(arguments: &[&str], folder: &Path) -> std::process::Command {
     let mut command = std::process::Command::new(repository().join("xtask/cluster.sh"));
-    let tools =
-        std::env::var_os("CLUSTER_TOOLS").map_or(repository().join("target/tools/cluster"), PathBuf::from);
-    command.arg(arguments[0]).arg(folder).args(&arguments[1..]).env("CLUSTER_TOOLS", tools);
+    command.arg(arguments[0]).arg(folder).args(&arguments[1..]).env("CLUSTER_TOOLS", tools());
     command
 }
 

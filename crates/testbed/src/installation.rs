@@ -64,6 +64,28 @@ impl Cluster {
         self.start("gpuwright", &["operator", "--identity", identity], &[])
     }
 
+    /// As the cluster's administrator. The flags are split at spaces.
+    pub fn start_fleet(&self, flags: &str) -> Result<Running> {
+        let arguments: Vec<_> = ["sim", "fleet"].into_iter().chain(flags.split(' ')).collect();
+        self.start(
+            "gpuwright",
+            &arguments,
+            &[("KUBECONFIG", &self.path("kubeconfig").to_string_lossy()), ("GPUWRIGHT_SIM_DIR", "")],
+        )
+    }
+
+    /// With the config in `prometheus.yml`.
+    pub fn start_prometheus(&self, address: &str) -> Result<Running> {
+        let mut command = tokio::process::Command::new(crate::cluster::tools().join("bin/prometheus"));
+        command.env_clear().current_dir(self.path("")).args([
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=prometheus",
+            "--web.listen-address",
+            address,
+        ]);
+        Running::spawn(&mut command, &self.path("log/prometheus.log"))
+    }
+
     pub fn nodes(&self) -> Api<Node> {
         Api::all(self.client.clone())
     }

@@ -5,6 +5,7 @@
 
 pub mod bench;
 mod cluster;
+pub mod fleet;
 pub mod footprint;
 pub mod history;
 mod installation;

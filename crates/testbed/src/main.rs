@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use gpuwright_testbed::{Cluster, Setup, World, bench, footprint, history, scale, story};
+use gpuwright_testbed::{Cluster, Setup, World, bench, fleet, footprint, history, scale, story};
 
 #[derive(Parser)]
 enum Task {
@@ -14,8 +14,9 @@ enum Task {
     Bench {
         program: PathBuf,
         /// Measure only these
-        #[arg(value_parser = ["footprint", "idle", "churn", "operator"])]
+        #[arg(value_parser = ["footprint", "idle", "churn", "operator", "fleet"])]
         parts: Vec<String>,
+        /// For the operator. The fleets have a fiftieth and a fifth of that
         #[arg(long, default_value = "5000")]
         nodes: usize,
         #[arg(long, default_value = "100")]
@@ -76,6 +77,11 @@ fn main() -> Result<()> {
             if has("operator") {
                 Cluster::with_nodes(&program, 0, bench::GPUS, async |cluster| {
                     scale::measure(cluster, nodes).await
+                })?;
+            }
+            for count in [nodes / 50, nodes / 5].into_iter().filter(|_| has("fleet")) {
+                Cluster::with_nodes(&program, 1, bench::GPUS, async |cluster| {
+                    fleet::measure(cluster, count).await
                 })?;
             }
             if has("churn") {

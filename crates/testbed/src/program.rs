@@ -66,6 +66,12 @@ impl Running {
         Ok(timeout(PATIENCE, self.child.wait()).await??)
     }
 
+    /// The most that the process has had resident, in KiB.
+    pub fn peak_memory(&self) -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()?)).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok())
+    }
+
     /// The resident memory of the process and its children in KiB, with pages that they share counted once.
     pub fn memory(&self) -> Option<u64> {
         let pid = self.child.id()?.to_string();

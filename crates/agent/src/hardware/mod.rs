@@ -22,8 +22,7 @@ use crate::decide::{Decision, progress};
 use crate::report::Finding;
 use crate::work::{Outcome, Remedy, Trouble, work};
 
-/// The driver sends no word of drift or of a process ending, so the GPUs are read this often.
-const IDLE_PERIOD: Duration = Duration::from_secs(5);
+/// The driver sends no word of a process ending.
 const WAITING_PERIOD: Duration = Duration::from_secs(1);
 const XID_PERIOD: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
@@ -58,6 +57,7 @@ pub(crate) struct Hardware {
     pci: Option<Arc<dyn Pci>>,
     bus: Option<Result<Bus, HostError>>,
     moves: moves::Moves,
+    period: Duration,
     clients: Arc<Clients>,
     /// A GPU that has a job, or could not be read this time, stands here as it was before.
     inventory: Option<Inventory>,
@@ -94,13 +94,19 @@ async fn listen(gpus: Arc<dyn Gpus>) -> Done {
 }
 
 impl Hardware {
-    pub fn new(gpus: Arc<dyn Gpus>, pci: Option<Arc<dyn Pci>>, clients: Arc<Clients>) -> Self {
+    pub fn new(
+        gpus: Arc<dyn Gpus>,
+        pci: Option<Arc<dyn Pci>>,
+        clients: Arc<Clients>,
+        period: Duration,
+    ) -> Self {
         let mut tasks = JoinSet::new();
         tasks.spawn(listen(gpus.clone()));
         Self {
             gpus,
             pci,
             bus: None,
+            period,
             moves: moves::Moves::default(),
             clients,
             inventory: None,
@@ -288,7 +294,7 @@ impl Hardware {
                 } else if self.is_bare() {
                     LONGEST_BACKOFF
                 } else {
-                    IDLE_PERIOD
+                    self.period
                 };
             let is_looking = self.looks_begun > self.looks_ended;
             let done = tokio::select! {

@@ -33,7 +33,7 @@ impl Kubernetes {
     }
 
     /// The watch ends with its last receiver.
-    pub(super) fn watch_configmap<T: Send + Sync + 'static>(
+    pub fn watch_configmap<T: Send + Sync + 'static>(
         &self,
         namespace: &str,
         name: &str,

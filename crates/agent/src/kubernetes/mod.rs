@@ -29,6 +29,7 @@ use tokio::task::JoinSet;
 pub use features::NodeFeatures;
 pub use leases::RebootTurns;
 pub use store::NodeStore;
+pub use views::pod as pod_view;
 use watches::NodeCache;
 
 use crate::report::shorten;
@@ -41,9 +42,9 @@ pub struct Kubernetes {
     name: String,
     nodes: Api<Node>,
     node: Arc<NodeCache>,
-    pods: watch::Receiver<Vec<PodView>>,
+    pods: watch::Sender<Vec<PodView>>,
     turns: RebootTurns,
-    _watches: JoinSet<()>,
+    watches: JoinSet<()>,
 }
 
 impl Kubernetes {
@@ -53,18 +54,31 @@ impl Kubernetes {
         node_name: &str,
         turns: RebootTurns,
     ) -> Result<Self, ConnectError> {
-        let client = client(kubeconfig).await?;
-        let (nodes, node, (pods_sender, pods)) =
-            (Api::all(client.clone()), Arc::<NodeCache>::default(), watch::channel(Vec::new()));
-        let mut tasks = JoinSet::new();
-        tasks.spawn(watches::follow_node(nodes.clone(), node_name.to_owned(), node.clone()));
-        tasks.spawn(watches::follow_pods(
-            Api::all(client.clone()),
+        let mut this = Self { turns, ..Self::fed(client(kubeconfig).await?, node_name) };
+        this.watches.spawn(watches::follow_node(this.nodes.clone(), node_name.to_owned(), this.node.clone()));
+        this.watches.spawn(watches::follow_pods(
+            Api::all(this.client.clone()),
             node_name.to_owned(),
-            pods_sender,
-            node.clone(),
+            this.pods.clone(),
+            this.node.clone(),
         ));
-        Ok(Self { client, name: node_name.to_owned(), nodes, node, pods, turns, _watches: tasks })
+        Ok(this)
+    }
+
+    /// With no watches of its own, for one of many nodes in a process.
+    pub fn fed(client: Client, node_name: &str) -> Self {
+        let (nodes, (node, pods, watches)) = (Api::all(client.clone()), Default::default());
+        let turns = RebootTurns { namespace: "default".to_owned(), at_once: 1, optional: true };
+        Self { client, name: node_name.to_owned(), nodes, node, pods, turns, watches }
+    }
+
+    pub fn feed_node(&self, node: Node, is_from_a_list: bool) {
+        self.node.update(node, is_from_a_list);
+    }
+
+    pub fn feed_pods(&self, pods: Vec<PodView>) {
+        self.pods.send_if_modified(|old| std::mem::replace(old, pods.clone()) != pods);
+        self.node.note_pods();
     }
 
     async fn json_patch(&self, doing: &str, operations: Vec<Value>) -> Result<(), ClusterError> {
@@ -99,7 +113,7 @@ impl Cluster for Kubernetes {
     }
 
     fn pods(&self) -> watch::Receiver<Vec<PodView>> {
-        self.pods.clone()
+        self.pods.subscribe()
     }
 
     async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError> {
@@ -112,25 +126,24 @@ impl Cluster for Kubernetes {
     async fn set_labels(
         &self,
         labels: &LabelChanges,
+        annotations: &LabelChanges,
         provided: &[(&str, Option<&str>)],
     ) -> Result<(), ClusterError> {
         const DOING: &str = "labelling the Node";
         if provided.is_empty() {
-            let patch = Patch::Merge(json!({"metadata": {"labels": labels}}));
+            let patch = Patch::Merge(json!({"metadata": {"labels": labels, "annotations": annotations}}));
             self.node.update(request(DOING, self.nodes.patch(&self.name, &ours(), &patch)).await?, false);
             return Ok(());
         }
-        let operation = |op: &str, key: &str, value: Option<&str>| json!({"op": op, "path": format!("/metadata/labels/{}", key.replace('/', "~1")), "value": value});
-        let tests = provided.iter().map(|(key, value)| operation("test", key, *value));
-        self.json_patch(
-            DOING,
-            tests
-                .chain(labels.iter().map(|(key, value)| {
-                    operation(if value.is_some() { "add" } else { "remove" }, key, value.as_deref())
-                }))
-                .collect(),
-        )
-        .await
+        let operation = |op: &str, field: &str, key: &str, value: Option<&str>| json!({"op": op, "path": format!("/metadata/{field}/{}", key.replace('/', "~1")), "value": value});
+        let tests = provided.iter().map(|(key, value)| operation("test", "labels", key, *value));
+        let changes =
+            [("labels", labels), ("annotations", annotations)].into_iter().flat_map(|(field, all)| {
+                all.iter().map(move |(key, value)| {
+                    operation(if value.is_some() { "add" } else { "remove" }, field, key, value.as_deref())
+                })
+            });
+        self.json_patch(DOING, tests.chain(changes).collect()).await
     }
 
     async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError> {
@@ -222,6 +235,17 @@ impl Cluster for Kubernetes {
         let (pods, parameters) = (self.pods_in(pod), PostParams::default());
         let evict = pods.create_subresource::<_, Value>("eviction", &pod.name.name, &parameters, &eviction);
         unless_gone(request(&format!("Evicting pod {}", pod.name), evict).await)
+    }
+
+    async fn annotate(&self, pod: &PodView, key: &str, value: &str) -> Result<(), ClusterError> {
+        let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid, "annotations": {key: value}}}));
+        unless_gone(
+            request(
+                &format!("annotating pod {}", pod.name),
+                self.pods_in(pod).patch_metadata(&pod.name.name, &ours(), &patch),
+            )
+            .await,
+        )
     }
 
     async fn delete(&self, pod: &PodView) -> Result<(), ClusterError> {

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use gpuwright_api::{CONFIGURED_CONDITION, CORDON_ANNOTATION, EVICT_ANNOTATION, HEALTHY_CONDITION};
+use gpuwright_api::{
+    CONFIGURED_CONDITION, CORDON_ANNOTATION, EVICT_ANNOTATION, HEALTHY_CONDITION, NODE_HINTS, POD_HINTS,
+};
 use gpuwright_model::{PodName, ResourceName};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Container, Node, Pod};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
 
@@ -21,7 +23,7 @@ fn counts(quantities: Option<&BTreeMap<String, Quantity>>) -> Counts {
         .into_iter()
         .flatten()
         .map(|(name, quantity)| (ResourceName::new(name), count(quantity)))
-        .filter(|(name, _)| name.is_nvidias())
+        .filter(|(name, _)| name.as_str().contains('/'))
         .collect()
 }
 
@@ -39,6 +41,10 @@ pub(super) fn node(node: &Node) -> NodeView {
         node.annotations().get(CORDON_ANNOTATION).into_iter().flat_map(|list| list.split([',', ' ', '\n']));
     NodeView {
         labels: node.labels().clone(),
+        annotations: NODE_HINTS
+            .iter()
+            .filter_map(|key| Some(((*key).to_owned(), node.annotations().get(*key)?.clone())))
+            .collect(),
         evict: node.annotations().get(EVICT_ANNOTATION).map(|value| value == "true"),
         cordon: cordon.filter(|name| !name.is_empty()).map(str::to_owned).collect(),
         taints: node
@@ -54,11 +60,16 @@ pub(super) fn node(node: &Node) -> NodeView {
     }
 }
 
-pub(super) fn pod(pod: &Pod) -> PodView {
+fn limits_of(container: &Container) -> Counts {
+    let mut limits = counts(container.resources.as_ref().and_then(|all| all.limits.as_ref()));
+    limits.retain(|_, count| *count > 0);
+    limits
+}
+
+pub fn pod(pod: &Pod) -> PodView {
     let containers =
         pod.spec.iter().flat_map(|spec| spec.containers.iter().chain(spec.init_containers.iter().flatten()));
-    let limits = containers
-        .flat_map(|container| counts(container.resources.as_ref().and_then(|all| all.limits.as_ref())));
+    let limits = containers.flat_map(limits_of);
     let is_daemon = pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
     let selectors =
         pod.spec.iter().filter(|_| is_daemon).flat_map(|spec| spec.node_selector.iter().flatten());
@@ -71,7 +82,19 @@ pub(super) fn pod(pod: &Pod) -> PodView {
             _ => Phase::Pending,
         },
         deleting: pod.metadata.deletion_timestamp.is_some(),
-        requests: limits.filter(|(_, count)| *count > 0).map(|(name, _)| name).collect(),
+        containers: pod
+            .spec
+            .iter()
+            .flat_map(|spec| &spec.containers)
+            .map(|container| (container.name.clone(), limits_of(container)))
+            .collect(),
+        hints: POD_HINTS
+            .iter()
+            .filter_map(|key| {
+                Some(((*key).to_owned(), pod.annotations().get(*key).or(pod.labels().get(*key))?.clone()))
+            })
+            .collect(),
+        requests: limits.map(|(name, _)| name).collect(),
         app: ["app", "name", "app.kubernetes.io/name"].iter().find_map(|key| pod.labels().get(*key)).cloned(),
         daemon_selectors: selectors.map(|(key, _)| key.clone()).collect(),
     }

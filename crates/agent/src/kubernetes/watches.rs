@@ -45,6 +45,10 @@ impl NodeCache {
         });
     }
 
+    pub fn note_pods(&self) {
+        self.edit(|latest| latest.knows_pods = true);
+    }
+
     /// A `relisted` Node counts even if it looks older, as it does after etcd was restored.
     pub fn update(&self, node: Node, relisted: bool) {
         self.edit(|latest| {
@@ -92,7 +96,7 @@ pub(super) async fn follow_pods(
             sender.send_if_modified(|old| std::mem::replace(old, now.clone()) != now);
         }
         if is_answer {
-            cache.edit(|latest| latest.knows_pods = true);
+            cache.note_pods();
         }
     })
     .await;

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use gpuwright_api::{GPU_FACT, OUR_PREFIX};
+use gpuwright_api::{
+    FAKE_LABEL, GPU_FACT, INSTANCES_LABEL, MIG_MAPPING_ANNOTATION, MPS_LABEL, OUR_PREFIX, SIMULATED_LABEL,
+};
 use gpuwright_machine::Checks;
 use gpuwright_model::{DeviceId, Gpu, PciFunction, ResourceName};
 use tokio::time::Instant;
@@ -32,6 +34,7 @@ impl Agent {
                 Orders::new(node, &policy, self.orders.workload.filter(|_| self.has_orders));
             self.has_orders = true;
         }
+        self.take_overlay();
         if let Some(plugin) = &self.plugin {
             self.rivals = Rivals::find(&self.pods.borrow(), &plugin.kubelet.other_plugins());
         }
@@ -54,17 +57,35 @@ impl Agent {
 
     /// Whether this is one of the nodes without a GPU that a cluster without NFD puts us on.
     pub(super) fn is_idle(&self) -> bool {
-        let has_served = self.plugin.as_ref().is_some_and(|plugin| !plugin.ledger().resources.is_empty());
+        let has_devices = self
+            .plugin
+            .as_ref()
+            .is_some_and(|plugin| plugin.ledger().resources.values().any(|resource| resource.capacity() > 0));
+        // A real GPU that has left the bus is news, not a reason to idle.
+        let has_had_gpus = !self.settings.simulated && !self.journal.get().reached.is_empty();
         self.settings.facts.is_some()
-            && !has_served
-            && self.journal.get().reached.is_empty()
             && self.hardware.is_bare()
+            && !(has_devices || has_had_gpus || self.overlay.is_in_pool)
     }
 
     pub(super) async fn idle(&mut self) -> bool {
         self.seams.vitals.beat(None, None);
-        let report = Report { own: self.facts(), state_label: StateLabel::Keep, ..Report::default() };
-        self.node.borrow().is_some() && self.publisher.labels(&report).await
+        let Some(node) = self.ordered_by.clone() else { return false };
+        let mut report =
+            Report { own: self.facts(), state_label: StateLabel::Keep, is_bare: true, ..Report::default() };
+        if !self.settings.simulated {
+            return self.publisher.labels(&report).await;
+        }
+        // It may have left its pool.
+        self.step_aside().await;
+        report.own.retain(|key, _| node.label(key).is_some());
+        report.own.extend(
+            [SIMULATED_LABEL, FAKE_LABEL, INSTANCES_LABEL, MPS_LABEL].map(|key| (key.to_owned(), None)),
+        );
+        (report.features, report.state_label) = (Some(Default::default()), StateLabel::Remove);
+        report.annotations.insert(MIG_MAPPING_ANNOTATION.to_owned(), None);
+        node.label(FAKE_LABEL).is_none() && node.condition.is_none()
+            || self.publisher.report(Default::default(), &report).await
     }
 
     /// Leaves the node to a rival, and says so.

@@ -3,14 +3,16 @@
 //!
 //! No pass depends on the one before it having finished, so a crash at any point costs only time.
 
+mod assess;
 mod devices;
 mod duties;
+mod simulated;
 mod telling;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwright_api::{MigState, Reason};
+use gpuwright_api::MigState;
 use gpuwright_machine::{Job, Reset};
 use gpuwright_model::{Holds, Inventory, Offer, Verdict};
 use tokio::sync::watch;
@@ -18,14 +20,14 @@ use tokio::time::{Instant, sleep};
 
 use crate::clients::Clients;
 use crate::comeback::Comeback;
-use crate::decide::{Decision, Situation, Wish, decide};
+use crate::decide::Decision;
 use crate::eviction::Evictions;
 use crate::hardware::Hardware;
 use crate::health::Health;
 use crate::holders::Survey;
-use crate::offering::{Circumstances, Offering};
+use crate::offering::Offering;
 use crate::orders::{Orders, Rivals};
-use crate::passthrough::{self, Traffic};
+use crate::passthrough::Traffic;
 use crate::plugin::{Acknowledgement, Plugin};
 use crate::provision::Provision;
 use crate::publish::Publisher;
@@ -33,7 +35,7 @@ use crate::rebind::Movers;
 use crate::reboot::Reboot;
 use crate::report::Finding;
 use crate::saved::Journal;
-use crate::{Configs, Duty, NodeView, PodView, Seams, Settings};
+use crate::{Configs, Duty, NodeView, Overlay, PodView, Seams, Settings};
 
 /// How long a restarted agent waits for the API server before it serves from its saved state.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -48,10 +50,14 @@ pub async fn run(seams: Seams, settings: Settings, shutdown: impl Future<Output 
     };
     let mut agent = Agent::new(seams, settings, journal);
     loop {
-        let settled = agent.pass().await;
+        let turns = agent.seams.turns.clone();
+        let turn = futures::future::OptionFuture::from(turns.as_ref().map(|turns| turns.acquire())).await;
+        // Boxed, so that a loop which waits holds none of a pass's memory.
+        let settled = Box::pin(agent.pass()).await;
+        drop(turn);
         tokio::select! {
             biased;
-            () = &mut shutdown => return agent.shut_down().await,
+            () = &mut shutdown => return Box::pin(agent.shut_down()).await,
             () = agent.news(settled) => {}
         }
     }
@@ -82,6 +88,9 @@ struct Agent {
     /// What is wrong with the workload label.
     misorder: Option<Finding>,
     rivals: Rivals,
+    overlay: Overlay,
+    /// The simulated machine has got other GPUs, and has not been read since.
+    is_reshaping: bool,
     /// Whether the kubelet's lists and the Node's counts are ours to keep.
     is_serving: bool,
     attested: Option<duties::Attested>,
@@ -124,12 +133,19 @@ impl Agent {
             ordered_by: None,
             misorder: None,
             rivals: Rivals::default(),
+            overlay: Overlay::default(),
+            is_reshaping: false,
             is_serving: false,
             attested: None,
             attest_failure: None,
             node: seams.cluster.node(),
             pods: seams.cluster.pods(),
-            hardware: Hardware::new(seams.gpus.clone(), seams.pci.clone(), clients.clone()),
+            hardware: Hardware::new(
+                seams.gpus.clone(),
+                seams.pci.clone(),
+                clients.clone(),
+                settings.look_period,
+            ),
             survey: Survey::default(),
             publisher: Publisher::new(seams.cluster.clone(), settings.simulated, plugin.is_none()),
             comeback: Comeback::new(clients.clone()),
@@ -175,6 +191,7 @@ impl Agent {
                 }
             }
             () = stirred => {}
+            Some(()) = futures::future::OptionFuture::from(self.seams.simulation.as_ref().map(|simulation| simulation.changed())) => {}
             () = sleep(pause), if !settled => return,
         }
         self.last_news = Instant::now();
@@ -183,6 +200,10 @@ impl Agent {
     /// Returns whether the node is settled, so that only an event or the next look can bring more to do.
     async fn pass(&mut self) -> bool {
         self.take_orders();
+        self.is_reshaping &= !self.hardware.is_current();
+        if self.is_reshaping {
+            return false;
+        }
         if self.is_idle() {
             return self.idle().await;
         }
@@ -205,11 +226,13 @@ impl Agent {
         let seen = self.acknowledge().await;
         self.start_jobs(&now, &seen);
         self.start_moves(&now, &seen);
+        self.retire_outdated(&now, &seen);
         let rebooting = self.reboot.wants_to_begin()
             && self.seal_node(&now, &seen)
             && self.reboot.commit(&now.boot_id).await;
 
-        let report = self.report(&now, &seen);
+        let mut report = self.report(&now, &seen);
+        self.witness(&mut report).await;
         // `success` rests on a reading of the hardware that began after the wish was made.
         let is_premature = report.state() == MigState::Success && !self.hardware.is_current();
         let published =
@@ -233,145 +256,6 @@ impl Agent {
             self.celebrate(report.config).await;
         }
         succeeded && self.plugin.as_ref().is_none_or(|plugin| !plugin.ledger().is_unsettled())
-    }
-
-    /// Reads the holds, decides, and lists whatever needs no fence. `None` while too little is known.
-    async fn assess(&mut self) -> Option<Assessment> {
-        if let Some(plugin) = &self.plugin {
-            self.survey.take(plugin.kubelet.as_ref()).await;
-            self.provision.ask_mps().await;
-        }
-        self.assess_surveyed()
-    }
-
-    fn assess_surveyed(&mut self) -> Option<Assessment> {
-        self.take_orders();
-        let configs = self.seams.configs.borrow_and_update().clone();
-        let plugin_configs = self.seams.plugin_configs.borrow_and_update().clone();
-        let node = self.ordered_by.clone().filter(|_| configs.is_some() && plugin_configs.is_some());
-        let pods = self.pods.borrow_and_update().clone();
-        let saved = self.journal.get();
-        let label = node.as_ref().and_then(NodeView::config).filter(|_| self.orders.partition);
-        self.notice(label, &configs);
-        let wish = match (&node, label.zip(configs.as_ref())) {
-            (_, Some((name, configs))) => Wish::Config { name, configs },
-            (Some(_), None) => Wish::Unlabelled,
-            (None, None) if saved.has_served && self.started.elapsed() >= PATIENCE => Wish::Unknown,
-            (None, None) => return None,
-        };
-        // VFIO needs no NVIDIA driver, on the way there or back.
-        let does_without = self.hardware.bus().is_some()
-            && (!self.orders.is_for_containers() || !saved.earlier_drivers.is_empty());
-        let inventory = self.hardware.inventory().cloned().or(does_without.then(Inventory::default))?;
-        let bus = self.hardware.bus().cloned().unwrap_or_default();
-        let is_returning = inventory.gpus.is_empty() && !saved.earlier_drivers.is_empty();
-        let wish = if self.orders.partition && !is_returning { wish } else { Wish::Off };
-        let settings = self.orders.settings(&self.settings);
-        let boot_id = self.seams.power.boot_id();
-
-        let mut holds = Holds::of_processes(&inventory.gpus);
-        if matches!(self.seams.duty, Duty::DevicePlugin(_)) {
-            self.survey.forget_idle(&holds);
-        }
-        self.survey.add_to(&mut holds, &pods);
-        self.review_health(&inventory, node.as_ref(), &boot_id);
-        if let Some(plugin) = &self.plugin {
-            plugin.ledger().account_for_grants(
-                &self.survey.in_use,
-                self.survey.asked.unwrap_or(self.started),
-                &mut holds,
-            );
-        }
-        let apply_edits = self.settings.apply_edits;
-        let mut decision = decide(&Situation {
-            wish,
-            apply_edits,
-            inventory: &inventory,
-            counted: &passthrough::as_configs_count(&inventory, &bus),
-            holds: &holds,
-            saved: &saved,
-            boot_id: &boot_id,
-        });
-        let no_reboot =
-            self.reboot.review(&self.hardware.awaiting_reboot(), &inventory, &decision.intent, &boot_id);
-        decision.notes.extend(no_reboot);
-        self.hardware.temper(&mut decision, &pods, &self.reboot.gpus());
-
-        let has_gpus_to_offer =
-            self.is_serving && self.orders.is_for_containers() && !inventory.gpus.is_empty();
-        let circumstances = Circumstances {
-            settings: &settings,
-            wish: node.as_ref().map(|node| (node, &plugin_configs)),
-            last_good: saved.plugin.as_ref(),
-            inventory: &inventory,
-            plan: &decision.plan,
-        };
-        let offering = circumstances.choose(|settings| {
-            if has_gpus_to_offer { self.provision.prepare(&inventory, settings, &holds) } else { Ok(()) }
-        });
-        let mut offer =
-            gpuwright_planner::offer(&inventory, &decision.plan, &offering.settings.scheme(), &holds);
-        if self.reboot.is_draining() {
-            offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
-        }
-        self.health.mark(&mut offer, &inventory);
-        if self.is_serving {
-            decision.findings.extend(self.provision.restrain(
-                &mut offer,
-                &inventory,
-                &offering.settings,
-                &holds,
-            ));
-        }
-        let mut traffic =
-            passthrough::direct(&self.orders, &bus, &inventory, &saved.earlier_drivers, &holds, &mut offer);
-        traffic.findings.extend(self.hardware.temper_moves(&mut traffic.moves));
-        if self.hardware.bus().is_none() {
-            traffic.earlier = saved.earlier_drivers;
-            traffic.findings = self
-                .hardware
-                .bus_failure()
-                .filter(|_| self.orders.is_for_vms())
-                .map(|error| Finding::new(Reason::PassthroughRefused, error))
-                .into_iter()
-                .collect();
-        }
-        if self.is_serving {
-            traffic.findings.extend(self.provision.prepare_passages(&traffic.passages, &mut offer));
-        }
-        if let Some(plugin) = &self.plugin {
-            let mut ledger = plugin.ledger();
-            if self.is_serving {
-                (ledger.handover, ledger.links, ledger.passages) =
-                    (self.provision.handover(), inventory.links.clone(), traffic.passages.clone());
-                ledger.follow(&offer, &holds, &self.hardware.busy());
-            }
-            if self.survey.wants_refresh(ledger.is_unsettled() || !self.reboot.gpus().is_empty()) {
-                ledger.resend();
-            }
-        }
-        Some(Assessment { node, inventory, boot_id, holds, decision, offer, offering, traffic })
-    }
-
-    fn review_health(&mut self, inventory: &Inventory, node: Option<&NodeView>, boot_id: &str) {
-        let xids = self.hardware.take_xids();
-        xids.iter().for_each(|xid| self.seams.vitals.note_xid(xid));
-        self.health.review(inventory, &xids, node.map(|node| &node.cordon), boot_id);
-        self.hardware.set_cordoned(self.health.cordoned());
-    }
-
-    fn notice(&mut self, label: Option<&str>, configs: &Configs) {
-        if self.wished.0.as_deref() == label && self.wished.1 == *configs {
-            return;
-        }
-        if let Some(name) = label.filter(|name| self.wished.0.as_deref() != Some(name)) {
-            tracing::info!("Updating to MIG config: {name}");
-        }
-        (self.wished, self.reached, self.fence_failure) =
-            ((label.map(str::to_owned), configs.clone()), None, None);
-        if self.hardware.inventory().is_some() {
-            self.hardware.look_again();
-        }
     }
 
     fn start_jobs(&mut self, now: &Assessment, seen: &Acknowledgement) {

@@ -59,6 +59,11 @@ impl Agent {
                 .map(|(cause, _)| format!("Devices cannot be withdrawn yet: {cause}"));
             findings.extend(unfenced.map(|text| Finding::new(Reason::WaitingForKubelet, text)));
         }
+        if findings.is_empty()
+            && self.plugin.as_ref().is_some_and(|plugin| !plugin.ledger().exposed().is_empty())
+        {
+            findings.push(Finding::new(Reason::Changing, "Free devices are being withdrawn"));
+        }
         if self.is_serving && findings.is_empty() {
             // All that can be left is hardware that a pod holds under an earlier name.
             let is_cordoned = |index| {
@@ -85,6 +90,7 @@ impl Agent {
         notes.extend(self.orders.note().into_iter().chain(self.attest_failure.clone()));
         let health = self.plugin.as_ref().map(|_| self.health.condition(inventory, holds));
         let mut report = Report { findings, notes, health, ..self.blank_report(now.node.as_ref()) };
+        self.report_overlay(&mut report);
         // A GPU that has a job stands in the inventory as it was before.
         if self.plugin.is_some() && self.hardware.busy().is_empty() {
             self.describe(now, &mut report);
@@ -98,8 +104,13 @@ impl Agent {
             (false, true) => StateLabel::Remove,
             (false, false) => StateLabel::Keep,
         };
-        let config = node.and_then(NodeView::config).filter(|_| self.orders.partition).map(str::to_owned);
-        Report { config, state_label, own: self.facts(), ..Report::default() }
+        Report {
+            config: self.config_name(node),
+            is_overlaid: self.overlay.wish.is_some(),
+            state_label,
+            own: self.facts(),
+            ..Report::default()
+        }
     }
 
     /// Adds the labels that follow from the GPUs.
@@ -166,7 +177,8 @@ impl Agent {
         let Some(node) = node.filter(|_| !findings.is_empty()) else { return false };
         findings.extend(self.comeback.advance(true));
         self.attest(None);
-        let report = Report { findings, ..self.blank_report(Some(&node)) };
+        let mut report = Report { findings, ..self.blank_report(Some(&node)) };
+        self.report_overlay(&mut report);
         self.publish(&Acknowledgement::default(), Some(&report)).await;
         false
     }

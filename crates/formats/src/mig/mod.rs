@@ -4,11 +4,12 @@ mod export;
 mod generated;
 mod intent;
 mod parse;
+mod placed;
 mod write;
 
 use std::collections::BTreeMap;
 
-use gpuwright_model::{Gpu, Inventory, Layout, PciId};
+use gpuwright_model::{Gpu, Inventory, Layout, PciId, ProfileName};
 
 pub use export::{NothingToGenerate, export, generate};
 pub use intent::Selection;
@@ -22,6 +23,10 @@ pub enum MigConfigs {
     File(ConfigFile),
     /// `all-disabled`, `all-enabled`, `all-balanced` and `all-<profile>`, from the hardware.
     Generated,
+    /// Under any name, as many of one profile as fit, or with `None` MIG off.
+    Fill(Option<ProfileName>),
+    /// Under any name, these instances.
+    Placed(Vec<placed::PlacedEntry>),
 }
 
 impl MigConfigs {
@@ -33,6 +38,16 @@ impl MigConfigs {
                 config.compile(name, inventory)
             }
             Self::Generated => generated::select(name, inventory),
+            Self::Fill(profile) => {
+                let generated = profile
+                    .as_ref()
+                    .map_or(generated::DISABLED.to_owned(), |profile| format!("all-{}", profile.dotted()));
+                Ok(Selection {
+                    name: name.unwrap_or_default().to_owned(),
+                    ..generated::select(Some(&generated), inventory)?
+                })
+            }
+            Self::Placed(entries) => placed::select(entries, name.unwrap_or_default(), inventory),
         }
     }
 }

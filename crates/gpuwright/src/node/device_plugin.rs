@@ -80,6 +80,8 @@ pub async fn run_as_plugin() -> Result<()> {
         gpus: hardware.gpus,
         pci: None,
         validator: None,
+        simulation: None,
+        turns: None,
         policy: gpuwright_agent::fixed_policy(Default::default()),
         cluster: Arc::<Detached>::default(),
         duty: if pod_resources.is_some() { Duty::Agent(kubelet) } else { Duty::DevicePlugin(kubelet) },

@@ -125,6 +125,8 @@ pub async fn run_as_manager() -> Result<()> {
         gpus: hardware.gpus,
         pci: None,
         validator: None,
+        simulation: None,
+        turns: None,
         policy: gpuwright_agent::fixed_policy(Default::default()),
         cluster,
         duty,

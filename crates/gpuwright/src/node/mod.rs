@@ -6,6 +6,8 @@ mod discovery;
 mod manager;
 mod plugin_args;
 mod policy_args;
+mod pools;
+mod source_args;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,17 +17,19 @@ use anyhow::Result;
 pub use device_plugin::{PLUGIN_LINK, read_config, run_as_plugin};
 pub use discovery::{DISCOVERY_LINK, run_as_discovery};
 use gpuwright_agent::{
-    Configs, Duty, FileStore, HostClients, Kubernetes, MemoryStore, RebootTurns, Seams, Settings, Store,
-    as_policy_names, no_plugin_config, watch_config_file, watch_plugin_config,
+    Configs, Duty, FileStore, HostClients, Kubernetes, MemoryStore, RebootTurns, Seams, Settings, Simulation,
+    Store,
 };
+use gpuwright_fleet::{Directory, RealNode};
 use gpuwright_formats::mig::MigConfigs;
 use gpuwright_kubelet::KubeletSockets;
 use gpuwright_machine::{HostInstallation, HostPower, Power, Roots, Services, Systemd};
 use gpuwright_model::{Fallback, ListStrategy};
 pub use manager::{MANAGER_LINK, run_as_manager};
 use plugin_args::PluginArgs;
+pub use pools::{pool_machine, serve_endpoints};
+pub use source_args::SourceArgs;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 
 use crate::hardware::{Hardware, HardwareArgs, duration};
 use crate::output::{self, Logs};
@@ -34,12 +38,6 @@ use crate::output::{self, Logs};
 pub struct AgentArgs {
     #[command(flatten)]
     node: NodeArgs,
-    /// Follow the MIG configs in this file [default: configs generated from the hardware]
-    #[arg(long, env = "GPUWRIGHT_MIG_CONFIG_FILE", value_name = "FILE")]
-    mig_config_file: Option<PathBuf>,
-    /// Follow the MIG configs in this ConfigMap
-    #[arg(long, env = "GPUWRIGHT_MIG_CONFIGMAP", value_name = "NAMESPACE/NAME", value_parser = namespaced, conflicts_with = "mig_config_file")]
-    mig_configmap: Option<(String, String)>,
     /// Evict the pods that are in the way of a change. The Node annotation gpuwright.dev/evict wins over this
     #[arg(long, env = "GPUWRIGHT_EVICT")]
     evict: bool,
@@ -49,13 +47,7 @@ pub struct AgentArgs {
     /// Where layouts are remembered [default: /var/lib/gpuwright, or with a simulated machine]
     #[arg(long, env = "GPUWRIGHT_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// Follow this plugin config: a file, a ConfigMap's manifest, or the folder where one is mounted
-    #[arg(long, env = "GPUWRIGHT_PLUGIN_CONFIG_FILE", value_name = "PATH")]
-    plugin_config_file: Option<PathBuf>,
-    /// Follow the plugin configs in this ConfigMap
-    #[arg(long, env = "GPUWRIGHT_PLUGIN_CONFIGMAP", value_name = "NAMESPACE/NAME", value_parser = namespaced, conflicts_with = "plugin_config_file")]
-    plugin_configmap: Option<(String, String)>,
-    /// The Node label that chooses one of them
+    /// The Node label that chooses a plugin config
     #[arg(long, env = "NODE_LABEL", value_name = "KEY", default_value = gpuwright_api::PLUGIN_CONFIG_LABEL)]
     node_label: String,
     /// The one to take without that label
@@ -77,6 +69,10 @@ pub struct AgentArgs {
     plugin: PluginArgs,
     #[command(flatten)]
     policy: policy_args::PolicyArgs,
+    #[command(flatten)]
+    sources: SourceArgs,
+    #[command(flatten)]
+    pools: pools::PoolArgs,
 }
 
 /// The flags that the agent shares with NVIDIA's MIG manager, and ours that apply to both.
@@ -202,99 +198,106 @@ fn generated() -> Configs {
     Some(Ok(Arc::new(MigConfigs::Generated)))
 }
 
-pub async fn run_agent(args: AgentArgs, hardware: &HardwareArgs) -> Result<()> {
+pub async fn run_agent(args: AgentArgs, flags: &HardwareArgs) -> Result<()> {
     output::start_logs(Logs::Daemon, args.node.debug);
-    let shutdown = termination()?;
-    let hardware = hardware.open_as(&args.node.node_name)?;
+    let (mut shutdown, hardware) = (std::pin::pin!(termination()?), flags.open_as(&args.node.node_name)?);
     let cluster = args.node.connect(false).await?;
-    let policy = args.policy.watch(&cluster);
-    let (mig_source, plugin_source) = (cluster.clone(), cluster.clone());
-    let namespace = args.policy.namespace();
-    let configs = match (args.mig_config_file, &args.mig_configmap) {
-        (Some(path), _) => watch_config_file(path),
-        (None, Some((namespace, name))) => cluster.watch_mig_configmap(namespace, name),
-        (None, None) => {
-            let namespace = namespace.clone();
-            let open = move |name: Option<&str>| {
-                name.map_or_else(
-                    || watch::channel(generated()).1,
-                    |name| mig_source.watch_mig_configmap(&namespace, name),
-                )
-            };
-            as_policy_names(policy.clone(), |policy| policy.mig_configmap.clone(), open)
-        }
-    };
-    let plugin_configs = match (args.plugin_config_file, &args.plugin_configmap) {
-        (Some(path), _) => watch_plugin_config(path),
-        (None, Some((namespace, name))) => cluster.watch_plugin_configmap(namespace, name),
-        (None, None) => {
-            let open = move |name: Option<&str>| {
-                name.map_or_else(
-                    || watch::channel(no_plugin_config()).1,
-                    |name| plugin_source.watch_plugin_configmap(&namespace, name),
-                )
-            };
-            as_policy_names(policy.clone(), |policy| policy.plugin_configmap.clone(), open)
-        }
-    };
-    let usual = match &hardware.simulator {
-        Some(simulator) => simulator.folder().map(|folder| folder.join("agent")),
-        None => Some("/var/lib/gpuwright".into()),
-    };
-    let store: Arc<dyn Store> = match args.state_dir.or(usual) {
-        Some(folder) => Arc::new(FileStore::new(&folder)),
-        None => Arc::new(MemoryStore::default()),
-    };
-    let (plugin, mount) = (&args.plugin, &args.node.host_root_mount);
-    let host = if mount.is_dir() { mount.clone() } else { "/".into() };
-    let mut settings = plugin.settings(Settings {
-        facts: args.policy.facts(&host),
-        evict: args.evict,
-        plugin_label: args.node_label,
-        plugin_default: args.default_config,
-        plugin_fallbacks: args.fallback_strategies,
-        feature_labels: args.feature_labels,
-        ..args.node.settings(&hardware)
-    });
-    if hardware.roots.is_none() && args.policy.is_followed() {
-        // A simulated machine has no files for the policy's CDI specs to name.
-        settings.plugin.list_strategies.get_or_insert(vec![ListStrategy::Envvar]);
-    }
-    let (pci, validator) = (Some(hardware.pci(&host)), args.policy.validator(&host, &hardware));
-    let (services, power) = args.node.host(&hardware);
-    let installation = Arc::new(HostInstallation {
-        mps_folder: plugin.mps_dir.clone().or(hardware.simulated_mps()),
-        roots: hardware.roots,
-        host: Some(host),
-        cdi_folder: plugin.cdi_dir.clone(),
-    });
-    let duty = Duty::Agent(Arc::new(KubeletSockets::new(
-        &plugin.device_plugin_dir,
-        Some(&plugin.pod_resources_dir),
-    )));
-    let vitals = plugin.serve_vitals().await?;
-    let seams = Seams {
-        gpus: hardware.gpus,
-        cluster,
-        pci,
-        validator,
-        policy,
-        duty,
-        configs,
-        plugin_configs,
-        installation,
-        vitals,
-        store,
-        services,
-        power,
-    };
+    let (sources, vitals) =
+        (args.sources.watch(&cluster, args.policy.own()), args.plugin.serve_vitals().await?);
+    let wire =
+        |hardware, simulation| args.wire(hardware, simulation, &cluster, sources.clone(), vitals.clone());
     if args.observe {
+        let (seams, settings) = wire(hardware, None);
         tokio::select! {
             () = gpuwright_agent::observe(seams, settings, |account| drop(output::say(account))) => {}
             () = shutdown => {}
         }
-    } else {
+        return Ok(());
+    }
+    let Some(pools) = args.sources.pools(&cluster).filter(|_| hardware.simulator.is_none()) else {
+        let (seams, settings) = wire(hardware, None);
+        gpuwright_agent::run(seams, settings, shutdown).await;
+        return Ok(());
+    };
+    let (directory, bus, mut has_joined) = (Directory::new(pools.clone()), hardware.pci(&args.host()), false);
+    serve_endpoints(args.pools.sim_address, &directory).await?;
+    let (seams, settings) = wire(hardware, Some(Arc::new(RealNode(pools.clone().into()))));
+    // Until then the bus has no GPU, so the loop has nothing to finish.
+    tokio::select! {
+        biased;
+        () = args.pools.joined(cluster.as_ref(), pools.clone(), bus.as_ref()) => has_joined = true,
+        () = gpuwright_agent::run(seams, settings, &mut shutdown) => {}
+    }
+    if has_joined {
+        let (simulator, node) = args.pools.open(&args.node.node_name, pools)?;
+        directory.add(node.clone());
+        let (seams, settings) = wire(flags.backend.simulated(simulator), Some(node));
         gpuwright_agent::run(seams, settings, shutdown).await;
     }
     Ok(())
+}
+
+impl AgentArgs {
+    fn host(&self) -> PathBuf {
+        Some(self.node.host_root_mount.clone()).filter(|mount| mount.is_dir()).unwrap_or("/".into())
+    }
+
+    fn wire(
+        &self,
+        hardware: Hardware,
+        simulation: Option<Arc<dyn Simulation>>,
+        cluster: &Arc<Kubernetes>,
+        (policy, configs, plugin_configs): source_args::Sources,
+        vitals: Arc<gpuwright_agent::Vitals>,
+    ) -> (Seams, Settings) {
+        let (plugin, host) = (&self.plugin, self.host());
+        let usual = match &hardware.simulator {
+            Some(simulator) => simulator.folder().map(|folder| folder.join("agent")),
+            None => Some("/var/lib/gpuwright".into()),
+        };
+        let store: Arc<dyn Store> = match self.state_dir.clone().or(usual) {
+            Some(folder) => Arc::new(FileStore::new(&folder)),
+            None => Arc::new(MemoryStore::default()),
+        };
+        let mut settings = plugin.settings(Settings {
+            facts: self.policy.facts(&host),
+            evict: self.evict,
+            plugin_label: self.node_label.clone(),
+            plugin_default: self.default_config.clone(),
+            plugin_fallbacks: self.fallback_strategies.clone(),
+            feature_labels: self.feature_labels,
+            ..self.node.settings(&hardware)
+        });
+        if hardware.roots.is_none() && self.sources.follows_policy() {
+            // A simulated machine has no files for the policy's CDI specs to name.
+            settings.plugin.list_strategies.get_or_insert(vec![ListStrategy::Envvar]);
+        }
+        let (services, power) = self.node.host(&hardware);
+        let seams = Seams {
+            pci: Some(hardware.pci(&host)),
+            validator: self.policy.validator(&host, &hardware),
+            installation: Arc::new(HostInstallation {
+                mps_folder: plugin.mps_dir.clone().or(hardware.simulated_mps()),
+                roots: hardware.roots,
+                host: Some(host),
+                cdi_folder: plugin.cdi_dir.clone(),
+            }),
+            gpus: hardware.gpus,
+            cluster: cluster.clone(),
+            duty: Duty::Agent(Arc::new(KubeletSockets::new(
+                &plugin.device_plugin_dir,
+                Some(&plugin.pod_resources_dir),
+            ))),
+            turns: None,
+            simulation,
+            policy,
+            configs,
+            plugin_configs,
+            vitals,
+            store,
+            services,
+            power,
+        };
+        (seams, settings)
+    }
 }

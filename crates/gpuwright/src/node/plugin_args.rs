@@ -144,7 +144,9 @@ impl PluginArgs {
             let listener = gpuwright_api::probes::listen(address).await.map_err(anyhow::Error::msg)?;
             tracing::info!("serving probes and metrics on {}", listener.local_addr()?);
             let vitals = vitals.clone();
-            tokio::spawn(gpuwright_api::probes::serve(listener, move |path| vitals.answer(path)));
+            tokio::spawn(gpuwright_api::probes::serve(listener, move |path| {
+                std::future::ready(vitals.answer(&path))
+            }));
         }
         Ok(vitals)
     }

@@ -3,21 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gpuwright_agent::{Kubernetes, Labels, Policy, fixed_policy};
+use gpuwright_agent::Labels;
 use gpuwright_api::{KERNEL_FACT, OS_FACT, OS_VERSION_FACT};
 use gpuwright_machine::Validator;
 use gpuwright_model::{NodePolicy, Sandbox, SandboxMode, Workload};
-use tokio::sync::watch;
 
-use super::namespaced;
 use crate::hardware::Hardware;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyArgs {
-    /// Follow the operator's policy for nodes in this ConfigMap
-    #[arg(long, env = "GPUWRIGHT_POLICY_CONFIGMAP", value_name = "NAMESPACE/NAME", value_parser = namespaced)]
-    policy_configmap: Option<(String, String)>,
     /// With no policy: heed the label nvidia.com/gpu.workload.config, and take container or vm-passthrough without it
     #[arg(
         long,
@@ -41,24 +36,14 @@ pub struct PolicyArgs {
 }
 
 impl PolicyArgs {
-    pub fn is_followed(&self) -> bool {
-        self.policy_configmap.is_some()
-    }
-
-    pub fn namespace(&self) -> String {
-        self.policy_configmap.clone().unwrap_or_default().0
-    }
-
-    pub fn watch(&self, cluster: &Kubernetes) -> watch::Receiver<Policy> {
+    /// The policy of an agent that follows none.
+    pub fn own(&self) -> NodePolicy {
         let sandbox = self.default_workload.map(|default_workload| Sandbox {
             default_workload,
             mode: self.sandbox_mode,
             ..Sandbox::default()
         });
-        match &self.policy_configmap {
-            Some((namespace, name)) => cluster.watch_policy(namespace, name),
-            None => fixed_policy(NodePolicy { sandbox, ..NodePolicy::default() }),
-        }
+        NodePolicy { sandbox, ..NodePolicy::default() }
     }
 
     pub fn facts(&self, host: &Path) -> Option<Labels> {

@@ -1,8 +1,9 @@
 //! `gpuwright sim`.
 
 mod fault;
+mod fleet;
 mod mps_control;
-mod smi;
+pub mod smi;
 
 use std::path::PathBuf;
 
@@ -23,6 +24,8 @@ pub enum Command {
         #[arg(short, long, value_enum, default_value = "text")]
         output: Format,
     },
+    /// Run simulated nodes that have no kubelet, in the cluster of KUBECONFIG
+    Fleet(Box<fleet::Args>),
     /// Start a pretend process on a GPU or MIG device, or a pretend VM on a PCI address
     Hold {
         uuid: String,
@@ -125,6 +128,7 @@ pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
     };
     match command {
         Command::Models { output } => models(output),
+        Command::Fleet(args) => fleet::run(*args, hardware).await,
         Command::Hold { uuid, name } if uuid.contains(':') => with(&|machine| {
             let address = PciAddress::new(&uuid);
             ensure!(
@@ -177,7 +181,7 @@ pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
         }
         Command::DriverRoot { root, library } => {
             let (simulator, program) = (hardware.lasting_simulator()?, std::env::current_exe()?);
-            let library = library.unwrap_or(program.with_file_name(LIBRARY));
+            let library = self::library(library)?;
             ensure!(
                 library.is_file(),
                 "there is no {}; build it with \"cargo build --workspace\", or name it with --library",
@@ -202,6 +206,11 @@ pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
         }
         Command::NvidiaSmi { arguments } => smi::run(&arguments, &hardware.lasting_simulator()?),
     }
+}
+
+/// The simulated NVML library: the one that is named, or else the one beside this program.
+pub fn library(named: Option<PathBuf>) -> Result<PathBuf> {
+    Ok(named.unwrap_or(std::env::current_exe()?.with_file_name(LIBRARY)))
 }
 
 fn models(format: Format) -> Result<()> {

@@ -15,6 +15,7 @@ mod originals;
 mod plugin;
 mod recordings;
 mod simulator;
+mod smi;
 
 use std::fs;
 use std::io::{BufRead, BufReader};

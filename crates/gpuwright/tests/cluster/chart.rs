@@ -82,7 +82,11 @@ async fn check_confinement(cluster: &Cluster) -> Result<()> {
         .await?;
     // kubectl reads before it patches.
     cluster.kubectl("create clusterrole look --verb get --resource nodes/status").await?;
-    cluster.kubectl("create clusterrolebinding look --clusterrole look --serviceaccount gpuwright:gpuwright-agent").await?;
+    cluster
+        .kubectl(
+            "create clusterrolebinding look --clusterrole look --serviceaccount gpuwright:gpuwright-agent",
+        )
+        .await?;
     let as_agent = async |line: &str| {
         cluster.kubectl(&format!("--kubeconfig {} {line}", cluster.path("agent.kubeconfig").display())).await
     };

@@ -7,6 +7,7 @@ mod chart;
 mod manager;
 mod operator;
 mod plugin;
+mod simulation;
 
 use std::path::Path;
 
@@ -14,6 +15,7 @@ use anyhow::Result;
 use gpuwright_api::Reason;
 use gpuwright_testbed::{Cluster, Outlook, Stage, layouts};
 use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 fn on_cluster(gpus: &str, test: impl AsyncFnOnce(&Cluster) -> Result<()> + Send) -> Result<()> {
     Cluster::with(Path::new(env!("CARGO_BIN_EXE_gpuwright")), gpus, test)
@@ -51,4 +53,13 @@ fn configs(layouts: &[(&str, &str)]) -> String {
 async fn set_configmap(cluster: &Cluster, text: &str) -> Result<()> {
     let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "mig", "namespace": "gpuwright"}, "data": {"config.yaml": text}});
     cluster.apply(&map.to_string()).await
+}
+
+async fn get(address: &str, path: &str) -> Result<String> {
+    let (mut stream, mut answer) = (tokio::net::TcpStream::connect(address).await?, String::new());
+    stream
+        .write_all(format!("GET {path} HTTP/1.1\r\nHost: node\r\nConnection: close\r\n\r\n").as_bytes())
+        .await?;
+    stream.read_to_string(&mut answer).await?;
+    Ok(answer)
 }

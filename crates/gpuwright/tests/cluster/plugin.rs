@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use gpuwright_api::PLUGIN_CONFIG_LABEL;
 use gpuwright_testbed::{NODE, Running};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 
 use super::*;
@@ -152,13 +151,6 @@ fn devices_outlast_kubelet_restarts_a_surge_and_a_wrong_folder_is_named() -> Res
         assert_ne!(cluster.device_of("replacement").await?, device);
         Ok(())
     })
-}
-
-async fn get(address: &str, path: &str) -> Result<String> {
-    let (mut stream, mut answer) = (tokio::net::TcpStream::connect(address).await?, String::new());
-    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: node\r\n\r\n").as_bytes()).await?;
-    stream.read_to_string(&mut answer).await?;
-    Ok(answer)
 }
 
 #[test]

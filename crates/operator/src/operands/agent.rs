@@ -84,6 +84,16 @@ impl Draft<'_> {
                 json!({"name": "clients", "configMap": {"name": clients.as_deref().unwrap_or(POLICY_CONFIGMAP), "optional": true}}),
             ],
         );
+        let terms = &mut agent["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+            ["nodeSelectorTerms"];
+        extend(
+            terms,
+            settings
+                .agent
+                .pool_label
+                .iter()
+                .map(|key| json!({"matchExpressions": [{"key": key, "operator": "Exists"}]})),
+        );
         if self.around.only_managed_nodes {
             agent["nodeSelector"][MANAGED_LABEL] = json!("true");
         }

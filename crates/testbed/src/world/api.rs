@@ -81,6 +81,7 @@ impl Cluster for Seam {
     async fn set_labels(
         &self,
         labels: &LabelChanges,
+        _: &LabelChanges,
         provided: &[(&str, Option<&str>)],
     ) -> Result<(), ClusterError> {
         let mut labels = labels.clone();
@@ -135,6 +136,10 @@ impl Cluster for Seam {
             }
         })
         .await
+    }
+
+    async fn annotate(&self, _: &PodView, _: &str, _: &str) -> Result<(), ClusterError> {
+        Err(refusal(403, "only a node of a simulated pool may annotate pods"))
     }
 
     async fn delete(&self, pod: &PodView) -> Result<(), ClusterError> {

@@ -180,7 +180,8 @@ impl Kubelet for Seam {
                 .filter(|held| !state.pods[&held.pod].spec.in_init_container)
                 .cloned();
             shown
-                .map(|Allocation { pod, resource, device }| Allocation {
+                .map(|Allocation { pod, container, resource, device }| Allocation {
+                    container,
                     pod: pod_name(&pod),
                     resource,
                     device,
@@ -307,7 +308,12 @@ async fn allocate(world: &Shared, pod: &str, resource: ResourceName) -> Result<(
         tracing::debug!("world: pod {pod} is given {device}");
         world.judge_grant(state, pod, &device);
         state.pods.entry(pod.to_owned()).and_modify(|pod| pod.device = Some(device.clone()));
-        state.kubelet.allocations.push(Allocation { pod: pod.to_owned(), resource, device });
+        state.kubelet.allocations.push(Allocation {
+            pod: pod.to_owned(),
+            container: String::new(),
+            resource,
+            device,
+        });
         state.write_checkpoint();
         Ok(())
     })

@@ -137,6 +137,8 @@ impl World {
                 duty,
                 pci: (!self.0.setup.as_manager).then(|| seam.clone() as _),
                 validator: None,
+                simulation: None,
+                turns: None,
                 policy: self.0.policy.subscribe(),
                 configs: self.0.configs.subscribe(),
                 plugin_configs: self.0.plugin_configs.subscribe(),

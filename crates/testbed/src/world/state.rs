@@ -108,6 +108,8 @@ impl State {
             },
             deleting: pod.deleting,
             requests: pod.resource().into_iter().collect(),
+            containers: Vec::new(),
+            hints: BTreeMap::new(),
             app: pod.spec.app.clone(),
             daemon_selectors: pod.spec.daemon_selector.iter().cloned().collect::<BTreeSet<_>>(),
         };

@@ -1,0 +1,170 @@
+//! The first step of a pass: from the wish, the hardware and the holders to a plan and an offer.
+
+use gpuwright_api::Reason;
+use gpuwright_model::{Holds, Inventory};
+
+use super::{Agent, Assessment, PATIENCE};
+use crate::decide::{Situation, Wish, decide};
+use crate::offering::Circumstances;
+use crate::report::Finding;
+use crate::{Configs, Duty, NodeView, passthrough};
+
+impl Agent {
+    /// Reads the holds, decides, and lists whatever needs no fence. `None` while too little is known.
+    pub(super) async fn assess(&mut self) -> Option<Assessment> {
+        if let Some(plugin) = &self.plugin {
+            self.survey.take(plugin.kubelet.as_ref()).await;
+            self.provision.ask_mps().await;
+        }
+        self.assess_surveyed()
+    }
+
+    pub(super) fn assess_surveyed(&mut self) -> Option<Assessment> {
+        self.take_orders();
+        let configs = self.seams.configs.borrow_and_update().clone();
+        let configs = self.overlay.wish.as_ref().map_or(configs, |(_, own)| Some(own.clone()));
+        let plugin_configs = self.seams.plugin_configs.borrow_and_update().clone();
+        let node = self.ordered_by.clone().filter(|_| configs.is_some() && plugin_configs.is_some());
+        let pods = self.pods.borrow_and_update().clone();
+        let saved = self.journal.get();
+        let label = self.config_name(node.as_ref());
+        let label = label.as_deref();
+        self.notice(label, &configs);
+        let wish = match (&node, label.zip(configs.as_ref())) {
+            (_, Some((name, configs))) => Wish::Config { name, configs },
+            (Some(_), None) => Wish::Unlabelled,
+            (None, None) if saved.has_served && self.started.elapsed() >= PATIENCE => Wish::Unknown,
+            (None, None) => return None,
+        };
+        // VFIO needs no NVIDIA driver, on the way there or back.
+        let does_without = self.hardware.bus().is_some()
+            && (!self.orders.is_for_containers() || !saved.earlier_drivers.is_empty());
+        let inventory = self.hardware.inventory().cloned().or(does_without.then(Inventory::default))?;
+        let bus = self.hardware.bus().cloned().unwrap_or_default();
+        let mut counted = passthrough::as_configs_count(&inventory, &bus);
+        counted.gpus.retain(|gpu| !self.overlay.is_outdated(gpu));
+        let is_between_gpus = self.is_reshaping
+            || (counted.gpus.is_empty()
+                && (!saved.earlier_drivers.is_empty()
+                    || self.overlay.is_in_pool
+                    || !inventory.gpus.is_empty()));
+        let wish = if self.orders.partition && !is_between_gpus { wish } else { Wish::Off };
+        let mut settings = self.orders.settings(&self.settings);
+        settings.plugin = self.overlay.plugin.or(&settings.plugin);
+        let boot_id = self.seams.power.boot_id();
+
+        let mut holds = Holds::of_processes(&inventory.gpus);
+        if matches!(self.seams.duty, Duty::DevicePlugin(_)) {
+            self.survey.forget_idle(&holds);
+        }
+        self.survey.add_to(&mut holds, &pods);
+        self.review_health(&inventory, node.as_ref(), &boot_id);
+        if let Some(plugin) = &self.plugin {
+            plugin.ledger().account_for_grants(
+                &self.survey.in_use,
+                self.survey.asked.unwrap_or(self.started),
+                &mut holds,
+            );
+        }
+        let apply_edits = self.settings.apply_edits;
+        let mut decision = decide(&Situation {
+            wish,
+            apply_edits,
+            inventory: &inventory,
+            counted: &counted,
+            holds: &holds,
+            saved: &saved,
+            boot_id: &boot_id,
+        });
+        let no_reboot =
+            self.reboot.review(&self.hardware.awaiting_reboot(), &inventory, &decision.intent, &boot_id);
+        decision.notes.extend(no_reboot);
+        self.hardware.temper(&mut decision, &pods, &self.reboot.gpus());
+
+        let has_gpus_to_offer =
+            self.is_serving && self.orders.is_for_containers() && !inventory.gpus.is_empty();
+        let circumstances = Circumstances {
+            settings: &settings,
+            wish: node.as_ref().map(|node| (node, &plugin_configs)),
+            last_good: saved.plugin.as_ref(),
+            inventory: &inventory,
+            plan: &decision.plan,
+        };
+        let offering = circumstances.choose(|settings| {
+            if has_gpus_to_offer { self.provision.prepare(&inventory, settings, &holds) } else { Ok(()) }
+        });
+        let mut offer =
+            gpuwright_planner::offer(&inventory, &decision.plan, &offering.settings.scheme(), &holds);
+        if self.reboot.is_draining() {
+            offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
+        }
+        self.health.mark(&mut offer, &inventory);
+        decision.findings.extend(self.add_overlay(&mut offer, &inventory, &holds));
+        if self.is_serving {
+            decision.findings.extend(self.provision.restrain(
+                &mut offer,
+                &inventory,
+                &offering.settings,
+                &holds,
+            ));
+        }
+        let mut traffic =
+            passthrough::direct(&self.orders, &bus, &inventory, &saved.earlier_drivers, &holds, &mut offer);
+        traffic.findings.extend(self.hardware.temper_moves(&mut traffic.moves));
+        if self.hardware.bus().is_none() {
+            traffic.earlier = saved.earlier_drivers;
+            traffic.findings = self
+                .hardware
+                .bus_failure()
+                .filter(|_| self.orders.is_for_vms())
+                .map(|error| Finding::new(Reason::PassthroughRefused, error))
+                .into_iter()
+                .collect();
+        }
+        if self.is_serving {
+            traffic.findings.extend(self.provision.prepare_passages(&traffic.passages, &mut offer));
+        }
+        self.add_other_devices(&mut offer);
+        if let Some(plugin) = &self.plugin {
+            let mut ledger = plugin.ledger();
+            if self.is_serving {
+                (ledger.handover, ledger.links, ledger.passages) =
+                    (self.provision.handover(), inventory.links.clone(), traffic.passages.clone());
+                ledger.simulated =
+                    (self.overlay.edits.clone(), self.overlay.other_devices.keys().cloned().collect());
+                ledger.follow(&offer, &holds, &self.hardware.busy());
+            }
+            if self.survey.wants_refresh(ledger.is_unsettled() || !self.reboot.gpus().is_empty()) {
+                ledger.resend();
+            }
+        }
+        Some(Assessment { node, inventory, boot_id, holds, decision, offer, offering, traffic })
+    }
+
+    fn review_health(&mut self, inventory: &Inventory, node: Option<&NodeView>, boot_id: &str) {
+        let xids = self.hardware.take_xids();
+        xids.iter().for_each(|xid| self.seams.vitals.note_xid(xid));
+        self.health.review(inventory, &xids, node.map(|node| &node.cordon), boot_id);
+        self.hardware.set_cordoned(self.health.cordoned());
+    }
+
+    fn notice(&mut self, label: Option<&str>, configs: &Configs) {
+        if self.wished.0.as_deref() == label && self.wished.1 == *configs {
+            return;
+        }
+        if let Some(name) = label.filter(|name| self.wished.0.as_deref() != Some(name)) {
+            tracing::info!("Updating to MIG config: {name}");
+        }
+        (self.wished, self.reached, self.fence_failure) =
+            ((label.map(str::to_owned), configs.clone()), None, None);
+        if self.hardware.inventory().is_some() {
+            self.hardware.look_again();
+        }
+    }
+
+    /// The MIG config that is wished for.
+    pub(super) fn config_name(&self, node: Option<&NodeView>) -> Option<String> {
+        let node = node.filter(|_| self.orders.partition)?;
+        self.overlay.wish.as_ref().map(|(name, _)| name.as_str()).or(node.config()).map(str::to_owned)
+    }
+}

@@ -1,0 +1,93 @@
+//! The Node annotation that gives a simulated machine faults, for as long as it names them.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use gpuwright_api::FAULT_ANNOTATION;
+use gpuwright_model::{GpuIndex, GpuUuid};
+use gpuwright_sim::{Effect, Fault, Machine, Operation, Xid};
+
+const SLOWED: [Operation; 5] = [
+    Operation::SetMode,
+    Operation::CreateInstance,
+    Operation::CreateCompute,
+    Operation::DestroyCompute,
+    Operation::DestroyInstance,
+];
+
+enum Item {
+    Xid(u32, GpuIndex),
+    Lost(GpuIndex),
+    Slow(Duration),
+    Reboot,
+}
+
+fn parse(text: &str) -> Option<Item> {
+    let (what, gpu) = text.split_once('@').map_or((text, Some(0)), |(what, gpu)| (what, gpu.parse().ok()));
+    let (kind, value) = what.split_once(':').unwrap_or((what, ""));
+    let gpu = GpuIndex(gpu?);
+    Some(match kind {
+        "xid" => Item::Xid(value.parse().ok()?, gpu),
+        "lost" if value.is_empty() => Item::Lost(gpu),
+        "slow" => Item::Slow(value.strip_suffix("ms").map_or_else(
+            || value.strip_suffix('s')?.parse().ok().map(|s: u16| Duration::from_secs(s.into())),
+            |ms| ms.parse().ok().map(|ms: u32| Duration::from_millis(ms.into())),
+        )?),
+        "reboot" => Item::Reboot,
+        _ => return None,
+    })
+}
+
+#[derive(Default)]
+pub(crate) struct Outcome {
+    pub has_changed: bool,
+    pub pardoned: BTreeSet<GpuUuid>,
+}
+
+/// Changes nothing if any item is wrong. With `repeat`, each Xid strikes again, so that its GPU does not recover.
+pub(crate) fn apply(machine: &mut Machine, annotation: &str, repeat: bool) -> Result<Outcome, String> {
+    let wanted: BTreeSet<_> =
+        annotation.split([',', ' ', '\n']).filter(|item| !item.is_empty()).map(str::to_owned).collect();
+    let count = machine.gpus.len();
+    for text in &wanted {
+        match parse(text) {
+            None => {
+                return Err(format!(
+                    "{FAULT_ANNOTATION} has {text:?}; its items are like xid:79@0, lost@0, slow:2s and reboot"
+                ));
+            }
+            Some(Item::Xid(_, gpu) | Item::Lost(gpu)) if gpu.0 as usize >= count => {
+                return Err(format!("{FAULT_ANNOTATION} names GPU {gpu}, and the node has {count}, from 0"));
+            }
+            Some(_) => {}
+        }
+    }
+    let before = std::mem::replace(&mut machine.injected, wanted.clone());
+    let mut outcome = Outcome { has_changed: before != wanted, ..Outcome::default() };
+    for item in before.difference(&wanted).filter_map(|text| parse(text)) {
+        match item {
+            Item::Xid(_, gpu) => {
+                outcome.pardoned.extend(machine.gpus.get(gpu.0 as usize).map(|gpu| gpu.uuid.clone()))
+            }
+            Item::Lost(gpu) => {
+                machine.gpus.get_mut(gpu.0 as usize).into_iter().for_each(|gpu| gpu.lost = false)
+            }
+            Item::Slow(delay) => machine.faults.retain(|fault| fault.effect != Effect::Delay(delay)),
+            Item::Reboot => {}
+        }
+    }
+    for (item, is_new) in wanted.iter().filter_map(|text| Some((parse(text)?, !before.contains(text)))) {
+        match item {
+            Item::Xid(code, gpu) if is_new || repeat => machine.xids.push(Xid { gpu, code, instance: None }),
+            Item::Lost(gpu) => {
+                machine.gpus.get_mut(gpu.0 as usize).into_iter().for_each(|gpu| gpu.lost = true)
+            }
+            Item::Slow(delay) if is_new => {
+                machine.faults.extend(SLOWED.map(|operation| Fault::on(operation, Effect::Delay(delay))))
+            }
+            Item::Reboot if is_new => machine.reboot(),
+            _ => {}
+        }
+    }
+    Ok(outcome)
+}

@@ -1,0 +1,174 @@
+//! One node without a kubelet: the agent's loop, and what a kubelet would do for its pods.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use gpuwright_agent::{Cluster, Kubernetes, Phase, PodView};
+use gpuwright_api::client::{ClusterError, request};
+use gpuwright_machine::{HostError, Installation, Services};
+use gpuwright_model::{DriverFiles, Inventory, MpsDaemons, PluginSettings, ResourceName};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::{Api, Client};
+use serde_json::{Value, json};
+
+use crate::kubelet::{Admission, DeviceManager};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// A host with no files and no services, whose MPS daemons run as soon as they are wanted.
+#[derive(Default)]
+pub(crate) struct NoHost(Mutex<MpsDaemons>);
+
+#[async_trait]
+impl Installation for NoHost {
+    fn files(&self, _: &Inventory, _: &PluginSettings) -> Result<DriverFiles, String> {
+        Ok(DriverFiles::default())
+    }
+
+    fn read_cdi(&self, _: &str) -> Option<Value> {
+        None
+    }
+
+    fn write_cdi(&self, _: &str, _: &Value) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn machine_name(&self, _: &PluginSettings) -> Option<String> {
+        None
+    }
+
+    fn want_mps(&self, _: &PluginSettings, daemons: &MpsDaemons) -> Result<(), String> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone_from(daemons);
+        Ok(())
+    }
+
+    async fn ask_mps(
+        &self,
+        _: &PluginSettings,
+        resource: &ResourceName,
+    ) -> Result<Option<MpsDaemons>, String> {
+        let daemons = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        daemons
+            .contains_key(resource)
+            .then_some(Some(daemons))
+            .ok_or("no MPS control daemon is wanted".to_owned())
+    }
+}
+
+fn no_services<T>() -> Result<T, HostError> {
+    Err(HostError("a node without a kubelet has no services".to_owned()))
+}
+
+#[async_trait]
+impl Services for NoHost {
+    fn available(&self) -> bool {
+        false
+    }
+
+    async fn is_active(&self, _: &str) -> Result<bool, HostError> {
+        Ok(false)
+    }
+
+    async fn stop(&self, _: &str) -> Result<(), HostError> {
+        no_services()
+    }
+
+    async fn start(&self, _: &str) -> Result<(), HostError> {
+        no_services()
+    }
+
+    async fn reload(&self) -> Result<(), HostError> {
+        no_services()
+    }
+
+    async fn reboot(&self) -> Result<(), HostError> {
+        no_services()
+    }
+}
+
+fn running(pod: &PodView) -> Value {
+    let now = Time(Timestamp::now());
+    let conditions = ["PodReadyToStartContainers", "Initialized", "ContainersReady", "Ready"]
+        .map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": now}));
+    let container = |(name, _): &(String, _)| json!({"name": name, "image": "simulated", "imageID": "", "ready": true, "started": true, "restartCount": 0, "state": {"running": {"startedAt": now}}});
+    json!({"phase": "Running", "startTime": now, "conditions": conditions, "containerStatuses": pod.containers.iter().map(container).collect::<Value>()})
+}
+
+/// Gives pods their devices. With a `client` it also starts and ends them, which on its own nodes KWOK does.
+pub(crate) async fn tend_pods(cluster: Arc<Kubernetes>, devices: Arc<DeviceManager>, client: Option<Client>) {
+    let (mut watched, mut answered) = (cluster.pods(), BTreeSet::new());
+    loop {
+        let mut pods = watched.borrow_and_update().clone();
+        // After a restart of ours, the pods that already run get their devices first.
+        pods.sort_by_key(|pod| pod.phase != Phase::Running);
+        devices.keep(&pods);
+        answered.retain(|(uid, _)| pods.iter().any(|pod| pod.uid == *uid));
+        let admissions: Vec<_> = pods
+            .iter()
+            .map(|pod| (pod.phase != Phase::Ended && !pod.deleting).then(|| devices.admit(pod)))
+            .collect();
+        let mut has_failed = false;
+        for (pod, admission) in pods.iter().zip(admissions) {
+            let Some(client) =
+                client.as_ref().filter(|_| !answered.contains(&(pod.uid.clone(), pod.deleting)))
+            else {
+                continue;
+            };
+            let outcome = match admission.filter(|_| pod.phase == Phase::Pending) {
+                _ if pod.deleting => end(client, pod).await,
+                Some(Admission::Admitted) => set_status(client, pod, running(pod)).await,
+                Some(Admission::Refused(why)) => {
+                    set_status(
+                        client,
+                        pod,
+                        json!({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": why}),
+                    )
+                    .await
+                }
+                Some(Admission::Later) | None => continue,
+            };
+            match outcome {
+                Err(error) if !matches!(error.status, Some(404 | 409)) => {
+                    tracing::warn!("{error}");
+                    has_failed = true;
+                }
+                _ => drop(answered.insert((pod.uid.clone(), pod.deleting))),
+            }
+        }
+        tokio::select! {
+            Ok(()) = watched.changed() => {}
+            () = devices.news.notified() => {}
+            () = tokio::time::sleep(RETRY_PAUSE), if has_failed => {}
+        }
+    }
+}
+
+async fn set_status(client: &Client, pod: &PodView, status: Value) -> Result<(), ClusterError> {
+    let (api, patch) = (
+        Api::<Pod>::namespaced(client.clone(), &pod.name.namespace),
+        Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": status})),
+    );
+    request(
+        &format!("starting pod {}", pod.name),
+        api.patch_status(&pod.name.name, &PatchParams::default(), &patch),
+    )
+    .await
+    .map(drop)
+}
+
+async fn end(client: &Client, pod: &PodView) -> Result<(), ClusterError> {
+    let now = DeleteParams::default()
+        .grace_period(0)
+        .preconditions(Preconditions { uid: Some(pod.uid.clone()), resource_version: None });
+    request(
+        &format!("ending pod {}", pod.name),
+        Api::<Pod>::namespaced(client.clone(), &pod.name.namespace).delete(&pod.name.name, &now),
+    )
+    .await
+    .map(drop)
+}

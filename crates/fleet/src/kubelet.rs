@@ -1,0 +1,137 @@
+//! The kubelet's device manager, for a node that has no kubelet.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use async_trait::async_trait;
+use gpuwright_agent::{Phase, PodView};
+use gpuwright_kubelet::{Allocation, Endpoint, Kubelet, KubeletError};
+use gpuwright_model::{DeviceId, PodName, ResourceName};
+use tokio::sync::Notify;
+
+#[derive(Default)]
+pub(crate) struct DeviceManager {
+    state: Mutex<State>,
+    /// Told when a list of devices has changed.
+    pub news: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    endpoints: BTreeMap<ResourceName, Endpoint>,
+    /// By pod UID.
+    admitted: BTreeMap<String, Vec<Allocation<PodName>>>,
+}
+
+pub(crate) enum Admission {
+    Admitted,
+    /// A resource is not registered yet.
+    Later,
+    Refused(String),
+}
+
+fn healthy(endpoint: &Endpoint) -> BTreeSet<DeviceId> {
+    endpoint.devices.borrow().iter().filter(|device| device.healthy).map(|device| device.id.clone()).collect()
+}
+
+struct Registration<'a>(&'a DeviceManager, ResourceName);
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        self.0.state().endpoints.remove(&self.1);
+    }
+}
+
+impl DeviceManager {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Frees the devices of all other pods.
+    pub fn keep(&self, pods: &[PodView]) {
+        self.state()
+            .admitted
+            .retain(|uid, _| pods.iter().any(|pod| pod.uid == *uid && pod.phase != Phase::Ended));
+    }
+
+    pub fn admit(&self, pod: &PodView) -> Admission {
+        let (mut state, mut chosen) = (self.state(), Vec::<Allocation<PodName>>::new());
+        if state.admitted.contains_key(&pod.uid) {
+            return Admission::Admitted;
+        }
+        for (container, (resource, count)) in
+            pod.containers.iter().flat_map(|(name, counts)| counts.iter().map(move |count| (name, count)))
+        {
+            let endpoint = match state.endpoints.get(resource) {
+                Some(endpoint) => endpoint,
+                None if resource.is_nvidias() => return Admission::Later,
+                None => continue,
+            };
+            let mut free = healthy(endpoint);
+            state
+                .admitted
+                .values()
+                .flatten()
+                .chain(&chosen)
+                .filter(|held| held.resource == *resource)
+                .for_each(|held| _ = free.remove(&held.device));
+            let free: Vec<_> = free.into_iter().collect();
+            if free.len() < *count {
+                return Admission::Refused(format!(
+                    "{count} of {resource} were asked for, and {} are free",
+                    free.len()
+                ));
+            }
+            let devices = endpoint.allocator.prefer(resource, &free, &[], *count);
+            if let Err(refusal) = endpoint.allocator.allocate(resource, &devices) {
+                return Admission::Refused(refusal);
+            }
+            chosen.extend(devices.into_iter().map(|device| Allocation {
+                pod: pod.name.clone(),
+                container: container.clone(),
+                resource: resource.clone(),
+                device,
+            }));
+        }
+        state.admitted.insert(pod.uid.clone(), chosen);
+        Admission::Admitted
+    }
+}
+
+#[async_trait]
+impl Kubelet for DeviceManager {
+    async fn serve(&self, endpoint: Endpoint) -> KubeletError {
+        let (_stream, _registration, mut devices) =
+            (endpoint.open_stream(), Registration(self, endpoint.resource.clone()), endpoint.devices.clone());
+        self.state().endpoints.insert(endpoint.resource.clone(), endpoint);
+        loop {
+            self.news.notify_one();
+            if devices.changed().await.is_err() {
+                return KubeletError("the list has ended".to_owned());
+            }
+        }
+    }
+
+    async fn allocatable(&self) -> Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>, KubeletError> {
+        Ok(self.state().endpoints.iter().map(|(name, endpoint)| (name.clone(), healthy(endpoint))).collect())
+    }
+
+    async fn in_use(&self) -> Result<Vec<Allocation<PodName>>, KubeletError> {
+        Ok(self.state().admitted.values().flatten().cloned().collect())
+    }
+
+    async fn checkpoint(&self) -> Result<Vec<Allocation<String>>, KubeletError> {
+        let by_uid = |uid: &String, held: &Allocation<PodName>| Allocation {
+            pod: uid.clone(),
+            container: held.container.clone(),
+            resource: held.resource.clone(),
+            device: held.device.clone(),
+        };
+        Ok(self
+            .state()
+            .admitted
+            .iter()
+            .flat_map(|(uid, all)| all.iter().map(move |held| by_uid(uid, held)))
+            .collect())
+    }
+}

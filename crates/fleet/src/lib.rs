@@ -1,0 +1,22 @@
+//! Simulated nodes in a cluster, in place of fake-gpu-operator.
+//!
+//! A [`PoolNode`] shapes one simulated machine by its Node's pool, under the same agent as a real node has. A
+//! [`Fleet`] runs many of those in one process, for nodes that have no kubelet.
+
+mod endpoints;
+mod faults;
+mod fleet;
+mod hosted;
+mod kubelet;
+mod loads;
+mod nodes;
+mod pod_tools;
+mod pool_node;
+mod pools;
+
+pub use endpoints::{Directory, answer};
+pub use fleet::{Fleet, Membership};
+pub use nodes::{FleetNodes, real_nodes};
+pub use pod_tools::install_pod_tools;
+pub use pool_node::{PoolNode, RealNode};
+pub use pools::{Pools, PoolsReading, Shape};

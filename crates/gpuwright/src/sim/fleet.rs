@@ -1,0 +1,118 @@
+//! `gpuwright sim fleet`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use gpuwright_agent::{Kubernetes, Settings};
+use gpuwright_fleet::{Directory, Fleet, FleetNodes, Membership, Pools, Shape, real_nodes};
+use gpuwright_model::MigStrategy;
+use tokio::sync::watch;
+
+use crate::hardware::HardwareArgs;
+use crate::node::{SourceArgs, object_name, serve_endpoints, termination};
+use crate::output::{self, Logs};
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("task").required(true)))]
+pub struct Args {
+    /// Make the fleet this large, and run its nodes, each with the GPUs of --sim
+    #[arg(long, group = "task", value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    nodes: Option<u16>,
+    /// Remove the fleet's nodes
+    #[arg(long, group = "task")]
+    delete: bool,
+    /// Run KWOK's nodes instead, by the pools of --topology-configmap
+    #[arg(long, group = "task")]
+    kwok: bool,
+    /// The fleet's name, which its nodes' names start with
+    #[arg(long, value_name = "NAME", default_value = "sim", value_parser = object_name)]
+    name: String,
+    /// Leave out the taint gpuwright.dev/simulated, which keeps other pods from the new nodes
+    #[arg(long)]
+    no_taint: bool,
+    /// [default: KUBECONFIG, ~/.kube/config, or the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context. A cluster that has real nodes must be named with this
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// How MIG devices are named as resources: none, single or mixed [default: mixed]
+    #[arg(long, env = "MIG_STRATEGY", value_name = "STRATEGY")]
+    mig_strategy: Option<MigStrategy>,
+    /// Evict the pods that are in the way of a change
+    #[arg(long, env = "GPUWRIGHT_EVICT")]
+    evict: bool,
+    /// Serve dcgm-exporter's metrics and the topology endpoint here, such as 127.0.0.1:9400
+    #[arg(long, env = "GPUWRIGHT_SIM_ADDRESS", value_name = "ADDRESS:PORT")]
+    sim_address: Option<SocketAddr>,
+    /// Log each node's steps
+    #[arg(short, long)]
+    verbose: bool,
+    #[command(flatten)]
+    sources: SourceArgs,
+}
+
+pub async fn run(args: Args, hardware: &HardwareArgs) -> Result<()> {
+    output::start_logs(if args.verbose { Logs::Daemon } else { Logs::Warnings }, false);
+    let (shutdown, client) = (
+        termination()?,
+        gpuwright_api::client::client_in(args.kubeconfig.as_deref(), args.context.as_deref()).await?,
+    );
+    let nodes = FleetNodes { client: client.clone(), name: args.name, is_tainted: !args.no_taint };
+    if args.delete {
+        return output::say(format_args!("Removed {} nodes", nodes.resize(0).await?.1));
+    }
+    let watcher = Arc::new(Kubernetes::fed(client.clone(), ""));
+    let (pools, membership) = match args.nodes {
+        None => {
+            (args.sources.pools(&watcher).context("--kwok needs --topology-configmap")?, Membership::Kwok)
+        }
+        Some(count) => {
+            let machine = hardware
+                .backend
+                .wanted("")?
+                .context("say which GPUs each node has, as in --sim a100-sxm4-40gb:8")?;
+            if let ([first, others @ ..], None) = (&real_nodes(&client).await?[..], &args.context) {
+                ensure!(
+                    false,
+                    "this cluster has {} real nodes, such as {first}; to add simulated ones to it, name it with --context",
+                    others.len() + 1
+                );
+            }
+            let (made, removed) = nodes.resize(count.into()).await?;
+            output::say(format_args!(
+                "Running {count} simulated nodes ({made} new, {removed} removed). They stay when this ends; remove them with --delete"
+            ))?;
+            let shape = Shape {
+                gpus: machine.gpus.iter().map(|gpu| gpu.model.clone()).collect(),
+                driver: Some(machine.driver_version),
+                ..Shape::default()
+            };
+            (watch::channel(Some(Ok(Arc::new(Pools::only(shape))))).1, Membership::Own(nodes.clone()))
+        }
+    };
+    let (directory, (policy, configs, plugin_configs)) =
+        (Directory::new(pools.clone()), args.sources.watch(&watcher, Default::default()));
+    serve_endpoints(args.sim_address, &directory).await?;
+    let mut settings = Settings { evict: args.evict, ..Settings::default() };
+    settings.plugin.mig_strategy = args.mig_strategy;
+    let fleet = Fleet {
+        client,
+        membership,
+        settings,
+        pools,
+        policy,
+        configs,
+        plugin_configs,
+        directory,
+        namespace: args.sources.namespace(),
+    };
+    tokio::select! {
+        () = shutdown => {}
+        () = fleet.run() => {}
+        () = nodes.beat(), if !args.kwok => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! The fleet's benchmark: one label repartitions every node, beside a bare client that sends ten patches to each.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, TryStreamExt, stream};
+use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{ListParams, Patch, PatchParams, PostParams};
+use kube::core::PartialObjectMeta;
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::Cluster;
+
+const PODS: usize = 100;
+
+async fn until_all(cluster: &Cluster, count: usize, selector: &str) -> Result<()> {
+    let nodes = watcher(
+        Api::<PartialObjectMeta<Node>>::all(cluster.client.clone()),
+        watcher::Config::default().labels(selector),
+    );
+    let (mut nodes, mut seen) = (std::pin::pin!(nodes.default_backoff().applied_objects()), BTreeSet::new());
+    while seen.len() < count {
+        seen.extend(nodes.next().await.context("the watch ended")?.ok().map(|node| node.name_any()));
+    }
+    Ok(())
+}
+
+async fn patch_all(cluster: &Cluster, count: usize, labels: Value) -> Result<()> {
+    let (nodes, patch) = (cluster.nodes(), Patch::Merge(json!({"metadata": {"labels": labels}})));
+    let send = async |number: usize| {
+        nodes.patch_metadata(&format!("sim-{number:04}"), &PatchParams::default(), &patch).await.map(drop)
+    };
+    Ok(stream::iter(0..count).map(send).buffer_unordered(16).try_collect().await?)
+}
+
+pub async fn measure(cluster: &Cluster, count: usize) -> Result<()> {
+    let fleet =
+        cluster.start_fleet(&format!("--nodes {count} --sim a100-sxm4-40gb:8 --context test --no-taint"))?;
+    until_all(cluster, count, "nvidia.com/gpu.count=8").await?;
+    sleep(Duration::from_secs(5)).await;
+    let (before, events, begun) =
+        (cluster.writes(&["nodes"]).await?, cluster.writes(&["events"]).await?, Instant::now());
+    let selector = format!("{MIG_STATE_LABEL}=success,nvidia.com/mig-1g.5gb.count=56");
+    tokio::try_join!(
+        patch_all(cluster, count, json!({MIG_CONFIG_LABEL: "all-1g.5gb"})),
+        until_all(cluster, count, &selector)
+    )?;
+    let (ours, peak) = (begun.elapsed(), fleet.peak_memory().context("no memory figure")?);
+    let each = |writes: u64| {
+        Ok::<_, anyhow::Error>(f64::from(u32::try_from(writes)?) / f64::from(u32::try_from(count)?))
+    };
+    let (patches, events) = (
+        each(cluster.writes(&["nodes"]).await? - before)? - 1.0,
+        each(cluster.writes(&["events"]).await? - events)?,
+    );
+    println!(
+        "{count} nodes repartitioned in {ours:.1?}, with {patches:.1} patches and {events:.1} Events each; at most {} MiB resident",
+        peak / 1024
+    );
+
+    let begun = Instant::now();
+    for round in 0..10 {
+        patch_all(cluster, count, json!({"bare": round.to_string()})).await?;
+    }
+    println!(
+        "Ten patches to each took a bare client {:.1?}; the fleet took {:.2} times that",
+        begun.elapsed(),
+        ours.div_duration_f64(begun.elapsed())
+    );
+
+    let begun = Instant::now();
+    for number in 0..PODS {
+        let container =
+            json!({"name": "c", "image": "x", "resources": {"limits": {"nvidia.com/mig-1g.5gb": "1"}}});
+        let pod = json!({"metadata": {"name": format!("pod-{number}")}, "spec": {"containers": [container]}});
+        cluster.pods().create(&PostParams::default(), &serde_json::from_value(pod)?).await?;
+    }
+    let running = ListParams::default().fields("status.phase=Running");
+    cluster
+        .until("the pods to run", async || {
+            Ok((cluster.pods().list_metadata(&running).await?.items.len() == PODS).then_some(()))
+        })
+        .await?;
+    println!("{PODS} pods were scheduled on the new slices and ran within {:.1?}", begun.elapsed());
+    Ok(())
+}
