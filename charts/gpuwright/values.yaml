@@ -33,3 +33,5 @@ admissionPolicy:
 # Run `gpuwright cleanup` after an uninstall.
 cleanup:
   enabled: true
+  # Remove the driver and the container toolkit too, which takes the GPUs from running pods.
+  driver: false

@@ -72,10 +72,15 @@ fn test(tools: &Tools) -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("clippy --workspace --all-targets --locked -- --deny warnings"))?;
     if let Some(shellcheck) = tools.optional("shellcheck", |tools| tools.conda("shellcheck", "0.11"))? {
-        run(Command::new(shellcheck).args([".ci/run", "xtask/cluster.sh"]))?;
+        run(Command::new(shellcheck).args([
+            ".ci/run",
+            "xtask/cluster.sh",
+            "examples/kind/up.sh",
+            "crates/testbed/stand-in.sh",
+        ]))?;
     }
     if let Some(actionlint) = tools.optional("actionlint", |tools| tools.conda("actionlint", "1.7"))? {
-        run(Command::new(actionlint).arg(".github/workflows/release.yml"))?;
+        run(Command::new(actionlint).args([".github/workflows/release.yml", "examples/kind/workflow.yml"]))?;
     }
     run(&mut cargo("test --workspace --locked"))?;
 
@@ -100,9 +105,9 @@ fn test(tools: &Tools) -> Result<()> {
     run(&mut with_tools)?;
 
     if tools.optional("the tests on the real cluster", Tools::cluster)?.is_some() {
-        // One cluster keeps two cores busy.
+        // A cluster mostly waits, but needs a core while it starts.
         run(&mut cargo(
-            "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 1",
+            "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2",
         ))?;
     }
     Ok(())

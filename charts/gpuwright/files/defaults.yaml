@@ -1,10 +1,10 @@
 # Where the charts whose values we take differ from what an absent field means.
 operator:
   mig: {strategy: single}
-  driver: {enabled: true}
+  driver: {enabled: true, kernelModuleType: auto, upgradePolicy: {autoUpgrade: true}, licensingConfig: {nlsEnabled: true}}
   toolkit: {enabled: true}
   dcgm: {enabled: false}
-  dcgmExporter: {enabled: true}
+  dcgmExporter: {enabled: true, serviceMonitor: {enabled: true, interval: 15s, scrapeTimeout: 10s}}
   devicePlugin: {enabled: true}
   gfd: {enabled: true}
   migManager: {enabled: true, config: {default: all-disabled}}
@@ -27,12 +27,17 @@ topology:
   migStrategy: mixed
   nodePools:
     default: {gpuProduct: Tesla-K80, gpuCount: 2, gpuMemory: 11441}
-# These complete an image that the values name in part.
-images:
+# The images that the operator runs.
+deployed:
   driver: {repository: nvcr.io/nvidia, image: driver, version: 595.91.07}
+  gds: {repository: nvcr.io/nvidia/cloud-native, image: nvidia-fs, version: 2.29.4}
+  gdrcopy: {repository: nvcr.io/nvidia/cloud-native, image: gdrdrv, version: v2.6}
   toolkit: {repository: nvcr.io/nvidia/k8s, image: container-toolkit, version: v1.20.0}
   dcgm: {repository: nvcr.io/nvidia/cloud-native, image: dcgm, version: 4.6.0-1-ubuntu24.04}
   dcgmExporter: {repository: nvcr.io/nvidia/k8s, image: dcgm-exporter, version: 4.6.0-4.8.3-distroless}
+driverManager: {repository: nvcr.io/nvidia/cloud-native, image: k8s-driver-manager, version: v0.12.0}
+# These only complete an image that the values name in part, since the agent does their work.
+replaced:
   devicePlugin: {repository: nvcr.io/nvidia, image: k8s-device-plugin, version: v0.20.0}
   gfd: {repository: nvcr.io/nvidia, image: k8s-device-plugin, version: v0.20.0}
   migManager: {repository: nvcr.io/nvidia/cloud-native, image: k8s-mig-manager, version: v0.15.0}

@@ -80,11 +80,12 @@ both:
   topology: migStrategy nodePoolLabelKey nodePools
   admissionPolicy: enabled
   agent: env evict nodeSelector reboot resources sim
-  cleanup: enabled
+  cleanup: driver enabled
   image: pullPolicy repository tag
 operator:
   _: clusterPolicy nfd
   clusterPolicy: deployCR
+  dcgmExporter.config: create data
   devicePlugin.config: create data
   driver: nvidiaDriverCRD
   driver.upgradePolicy: gpuPodDeletion

@@ -103,6 +103,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {{ toJson $here }}
 {{- range $kind, $parts := dict "ClusterRole" (list $metadata .cluster) "Role" (list $here .namespaced) }}
+{{- if last $parts }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
@@ -114,5 +115,6 @@ kind: {{ $kind }}Binding
 metadata: {{ first $parts | toJson }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $here.name }}}
 subjects: [{kind: ServiceAccount, name: {{ $here.name }}, namespace: {{ $here.namespace | quote }}}]
+{{- end }}
 {{- end }}
 {{- end }}

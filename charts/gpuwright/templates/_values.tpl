@@ -49,3 +49,9 @@
   {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* Takes a section and the parts of its usual image, and fills in those that it lacks unless it has a whole reference. */}}
+{{- define "gpuwright.completeImage" -}}
+{{- $given := first . }}
+{{- if or $given.repository $given.version (not (contains "/" ($given.image | default ""))) }}{{ $_ := merge $given (last .) }}{{ end }}
+{{- end }}

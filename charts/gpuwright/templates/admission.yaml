@@ -80,6 +80,15 @@ spec:
     - expression: object.regarding.kind == 'Node' && object.regarding.name == variables.node
       message: an agent may report only on the Node that its pod runs on
 
+{{- if not .Values.agentOnly }}
+{{- include "gpuwright.admission.opening" (dict "root" . "name" "restarts" "group" "" "operations" (list "DELETE") "resources" (list "pods")) }}
+  validations:
+    - expression: >-
+        oldObject.spec.?nodeName.orValue('-') == variables.node &&
+        oldObject.metadata.?labels.?app.orValue('') in ['nvidia-dcgm', 'nvidia-dcgm-exporter']
+      message: an agent may restart only DCGM's pods on its own node
+{{- end }}
+
 {{- if .Values.agent.evict }}
 {{- include "gpuwright.admission.opening" (dict "root" . "name" "evictions" "group" "" "operations" (list "CREATE") "resources" (list "pods/eviction")) }}
   # An Eviction does not say where its pod is, so the namespace's pods are the parameters.

@@ -2,11 +2,15 @@
 cluster:
   - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, delete]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles, clusterrolebindings], resourceNames: [gpuwright-driver], verbs: [get, delete]}
   {{- include "gpuwright.rules.namespace" . }}
 namespaced:
   - {apiGroups: [apps], resources: [deployments], verbs: [list]}
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, create, delete]}
-  - {apiGroups: [""], resources: [configmaps], verbs: [list, delete]}
+  - {apiGroups: [""], resources: [configmaps, services], verbs: [list, delete]}
+  - {apiGroups: [monitoring.coreos.com], resources: [servicemonitors], verbs: [list, delete]}
+  - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [gpuwright-driver], verbs: [get, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, delete]}
 {{- end }}
@@ -30,5 +34,5 @@ spec:
     spec:
       restartPolicy: Never
       {{- include "gpuwright.controllerPod" (list . "cleanup") | nindent 6 }}
-          args: [cleanup, --if-uninstalled, --timeout=60s, --kubelet-root-dir, {{ dig "hostPaths" "kubeletRootDir" "/var/lib/kubelet" .Values.AsMap | quote }}]
+          args: [cleanup, --if-uninstalled, --timeout=60s, {{ if .Values.cleanup.driver }}--driver, {{ end }}--kubelet-root-dir, {{ dig "hostPaths" "kubeletRootDir" "/var/lib/kubelet" .Values.AsMap | quote }}]
 {{- end }}

@@ -5,6 +5,10 @@
 {{- $_ := set $maps (required (printf "%s.config.create needs %s.config.name" $section $section) $config.name) $config.data }}
 {{- end }}
 {{- end }}
+{{- $metrics := dig "dcgmExporter" "config" dict .Values.AsMap | default dict }}
+{{- if $metrics.create }}
+{{- $_ := set $maps (required "dcgmExporter.config.create needs dcgmExporter.config.name" $metrics.name) (dict "dcgm-metrics.csv" $metrics.data) }}
+{{- end }}
 {{- if .Values.agentOnly }}
 {{- with (.Values.config | default dict).map }}{{ $_ := set $maps "gpuwright-plugin-configs" . }}{{ end }}
 {{- end }}

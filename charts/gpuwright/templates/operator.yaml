@@ -12,7 +12,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: gpuwright, app.kubernetes.io/component: operator}
   template:
     metadata:
-      labels: {{ merge (include "gpuwright.labels" (list . "operator") | fromYaml) ($own.labels | default dict) | toJson }}
+      labels: {{ merge (include "gpuwright.labels" (list . "operator") | fromYaml) (dict "nvidia.com/gpu-driver-upgrade-drain.skip" "true") ($own.labels | default dict) | toJson }}
       {{- with $own.annotations }}
       annotations: {{ toJson . }}
       {{- end }}

@@ -5,9 +5,18 @@
 {{- range list "operator" "daemonsets" "driver" "toolkit" "devicePlugin" "dcgm" "dcgmExporter" "gfd" "nodeStatusExporter" }}
 {{- $_ := set $spec . (get $spec . | default dict) }}
 {{- end }}
-{{- range $section, $image := (.Files.Get "files/defaults.yaml" | fromYaml).images }}
+{{- $defaults := .Files.Get "files/defaults.yaml" | fromYaml }}
+{{- range $section, $image := $defaults.replaced }}
 {{- $given := get $spec $section | default dict }}
-{{- if or $given.repository $given.version (and $given.image (not (contains "/" $given.image))) }}{{ $_ := merge $given $image }}{{ end }}
+{{- if or $given.repository $given.version $given.image }}{{ include "gpuwright.completeImage" (list $given $image) }}{{ end }}
+{{- end }}
+{{- range $section, $image := $defaults.deployed }}
+{{- $given := get $spec $section | default dict }}
+{{- if $given.enabled }}{{ include "gpuwright.completeImage" (list $given $image) }}{{ end }}
+{{- end }}
+{{- if $spec.driver.enabled }}
+{{- $_ := set $spec.driver "manager" ($spec.driver.manager | default dict) }}
+{{- include "gpuwright.completeImage" (list $spec.driver.manager $defaults.driverManager) }}
 {{- end }}
 {{- with dig "driver" "upgradePolicy" "gpuPodDeletion" nil .Values.AsMap }}
 {{- $_ := set $spec.driver "upgradePolicy" (set ($spec.driver.upgradePolicy | default dict) "podDeletion" .) }}

@@ -13,6 +13,9 @@ cluster:
   {{- end }}
 namespaced:
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+  {{- if not .Values.agentOnly }}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  {{- end }}
   {{- if include "gpuwright.reboots" . }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
   {{- end }}
@@ -31,17 +34,49 @@ cluster:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [53822513.nvidia.com], verbs: [list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch, create, update, delete]}
+  {{- if (include "gpuwright.values" . | fromJson).driver.enabled }}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  {{- end }}
   {{- include "gpuwright.rules.namespace" . }}
 namespaced:
   - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [monitoring.coreos.com], resources: [servicemonitors], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuwright-policy], verbs: [update]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuwright-operator], verbs: [get, list, watch, patch]}
+{{- end }}
+
+{{- /* What NVIDIA's driver manager and exporter ask of the API server. */}}
+{{- define "gpuwright.rules.driver" }}
+annotations: {helm.sh/resource-policy: keep, argocd.argoproj.io/sync-options: Delete=false}
+cluster:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch, update]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
+{{- end }}
+
+{{- define "gpuwright.rules.exporter" }}
+cluster:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+namespaced:
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list]}
 {{- end }}
 
 {{- include "gpuwright.account" (merge (dict "root" . "name" "agent") (include "gpuwright.rules.agent" . | fromYaml)) }}
 {{- if not .Values.agentOnly }}
 {{ include "gpuwright.account" (merge (dict "root" . "name" "operator") (include "gpuwright.rules.operator" . | fromYaml)) }}
+{{- $values := include "gpuwright.values" . | fromJson }}
+{{- if $values.driver.enabled }}
+{{ include "gpuwright.account" (merge (dict "root" . "name" "driver") (include "gpuwright.rules.driver" . | fromYaml)) }}
+{{- end }}
+{{- if $values.dcgmExporter.enabled }}
+{{ include "gpuwright.account" (merge (dict "root" . "name" "dcgm-exporter") (include "gpuwright.rules.exporter" . | fromYaml)) }}
+{{- end }}
 {{- end }}

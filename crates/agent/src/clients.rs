@@ -4,27 +4,23 @@
 //! exactly those come back, after a crash too.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwright_api::{DEPLOY_LABEL_PREFIX, DEPLOY_PAUSED};
+use gpuwright_api::{DCGM_APP, DEPLOY_LABEL_PREFIX, DEPLOY_PAUSED, EXPORTER_APP};
 use gpuwright_formats::{ClientsFile, Source};
 use gpuwright_machine::Job;
 use tokio::time::{Instant, sleep};
 
 use crate::saved::Journal;
-use crate::{Duty, Labels, NodeView, Phase, PodView, Seams, Settings};
+use crate::{Duty, Labels, NodeView, Phase, PodView, Policy, Seams, Settings};
 
 /// A deploy label's ending, and the `app` label of NVIDIA's pod for it.
 type Component = (&'static str, Option<&'static str>);
 
-const MONITORS: [Component; 4] = [
-    ("dcgm", Some("nvidia-dcgm")),
-    ("dcgm-exporter", Some("nvidia-dcgm-exporter")),
-    ("nvsm", None),
-    ("client", None),
-];
+const MONITORS: [Component; 4] =
+    [("dcgm", Some(DCGM_APP)), ("dcgm-exporter", Some(EXPORTER_APP)), ("nvsm", None), ("client", None)];
 
 /// These read the GPUs only when they start, so beside them every change needs a restart.
 const PLUGINS: [Component; 2] = [
@@ -33,6 +29,8 @@ const PLUGINS: [Component; 2] = [
 ];
 
 const POD_POLL: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(2);
+
+const TOOLKIT_HOOK: &str = "/usr/local/nvidia/toolkit/nvidia-cdi-hook";
 
 const WORKLOAD_VALIDATORS: [&str; 2] = ["nvidia-cuda-validator", "nvidia-device-plugin-validator"];
 const OPERATOR_VALIDATOR: [&str; 1] = ["nvidia-operator-validator"];
@@ -87,6 +85,11 @@ impl Clients {
         matches!(self.seams.duty, Duty::MigManager(_))
     }
 
+    /// A simulated node has none of the operands that a policy names.
+    fn policy(&self) -> Policy {
+        self.seams.policy.borrow().clone().filter(|_| !self.settings.simulated)
+    }
+
     /// A remark for the report, if host services are to be stopped and this host has no way to.
     pub fn note(&self) -> Option<String> {
         (self.settings.host_clients.is_some() && !self.seams.services.available())
@@ -99,8 +102,11 @@ impl Clients {
         }
         let changes_mode = job.change.mode != job.gpu.mode();
         let changes_devices = changes_mode || !job.change.destroy.is_empty() || !job.change.create.is_empty();
-        if self.is_manager() && changes_devices {
+        let has_operands = self.policy().is_some_and(|policy| policy.has_toolkit || policy.has_dcgm);
+        if changes_devices && (self.is_manager() || has_operands) {
             self.journal.update(|saved| saved.chores_due = true).await?;
+        }
+        if self.is_manager() && changes_devices {
             self.pause_pods().await?;
             self.delete_pods(&WORKLOAD_VALIDATORS).await?;
         }
@@ -239,6 +245,16 @@ impl Clients {
         if let Duty::MigManager(chores) = &self.seams.duty {
             chores.after_change().await?;
             self.delete_pods(&OPERATOR_VALIDATOR).await?;
+        }
+        if let Some(policy) = self.policy() {
+            if policy.has_toolkit {
+                let hook = policy.plugin.hook_path.as_deref().unwrap_or(Path::new(TOOLKIT_HOOK));
+                self.seams.installation.refresh_management_spec(hook).await?;
+            }
+            // They read the instances only when they start.
+            if policy.has_dcgm {
+                self.delete_pods(&[DCGM_APP, EXPORTER_APP]).await?;
+            }
         }
         Ok(self.journal.update(|saved| saved.chores_due = false).await?)
     }

@@ -136,6 +136,7 @@ pub struct PodView {
     pub uid: String,
     pub phase: Phase,
     pub deleting: bool,
+    pub is_ready: bool,
     /// Each with the extended resources that it asks for. Init containers are left out.
     pub containers: Vec<(String, Counts)>,
     /// The labels and annotations that a simulated node heeds.

@@ -51,6 +51,10 @@ impl Provision {
         }
     }
 
+    pub fn is_stopping_mps(&self) -> bool {
+        self.is_moving && self.daemons.iter().all(MpsDaemons::is_empty)
+    }
+
     /// The last that worked.
     pub fn handover(&self) -> Arc<Handover> {
         self.attempts[0].as_ref().and_then(|attempt| attempt.outcome.clone().ok()).unwrap_or_default()

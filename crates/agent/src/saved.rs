@@ -218,7 +218,7 @@ mod tests {
                    "chores_due": true, "earlier_drivers": {"0000:1a:00.0": "nvidia", "0000:1a:00.1": null},
         "orders": {"workload": "vm-passthrough", "serve": true, "partition": false, "rebind": true, "label": true, "validate": false,
         "policy": {"format": 1, "plugin": {"mig_strategy": "single"}, "default_strategy": "none", "mig_configmap": "mig", "plugin_configmap": "plugin",
-        "plugin_default": "any", "disabled": ["mig-manager"],
+        "plugin_default": "any", "has_toolkit": true, "has_dcgm": true, "disabled": ["mig-manager"],
         "sandbox": {"default_workload": "container", "mode": "kata", "bind_nvswitches": true, "gpu_alias": "", "nvswitch_alias": null}}},
 
                    "reboot": {"roles": {"GPU-b": {"mig": {"preset": {"fill": "1g.5gb"}}}}, "boot_id": "b1"},

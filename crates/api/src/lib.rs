@@ -2,10 +2,12 @@
 //! which the agent and the operator both talk to it.
 
 pub mod client;
+mod driver;
 mod nodes;
 pub mod probes;
 mod simulated;
 
+pub use driver::*;
 pub use nodes::*;
 pub use simulated::*;
 
@@ -139,6 +141,10 @@ reasons! {
     Changing => Pending,
     /// The kubelet cannot be reached, or has not taken the device list.
     WaitingForKubelet => Pending,
+    /// The container toolkit's pod has not set up the runtime yet.
+    WaitingForToolkit => Pending,
+    /// The driver's pod is installing a driver, or is about to replace it.
+    WaitingForDriver => Pending,
     /// The node is rebooting to complete a mode change.
     Rebooting => Rebooting,
     /// The plugin config is broken or unknown, or cannot work on this node.

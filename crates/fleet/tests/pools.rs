@@ -77,6 +77,7 @@ fn pod(namespace: &str, name: &str, hints: &[(&str, &str)]) -> PodView {
         name: PodName { namespace: namespace.to_owned(), name: name.to_owned() },
         uid: name.to_owned(),
         phase: Phase::Running,
+        is_ready: true,
         deleting: false,
         containers: Vec::new(),
         hints: hints.iter().map(|(key, value)| ((*key).to_owned(), (*value).to_owned())).collect(),

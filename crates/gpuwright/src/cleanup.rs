@@ -22,6 +22,9 @@ pub struct Args {
     /// Say what would be removed from the cluster, and remove nothing
     #[arg(long, conflicts_with = "host")]
     dry_run: bool,
+    /// Also remove the driver and the container toolkit, which takes the GPUs from running pods
+    #[arg(long, conflicts_with = "host")]
+    driver: bool,
     /// While gpuwright is installed, do nothing rather than fail
     #[arg(long)]
     if_uninstalled: bool,
@@ -72,6 +75,7 @@ pub async fn run(args: Args, hardware: &HardwareArgs) -> Result<()> {
             settings: cluster.settings(),
             kubelet_root: kubelet_root_dir,
             dry_run,
+            removes_driver: args.driver,
             if_uninstalled,
             patience: timeout,
         };

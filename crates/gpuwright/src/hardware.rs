@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use gpuwright_formats::{Invalid, Source};
-use gpuwright_machine::{Gpus, LockFile, MACHINE_LINK, NvmlProcess, Pci, Roots, Sysfs};
+use gpuwright_machine::{DriverGate, Gpus, LockFile, MACHINE_LINK, NvmlProcess, Pci, Roots, Sysfs};
 use gpuwright_model::{Inventory, join};
 use gpuwright_sim::{Capture, Machine, SimGpus, SimPci, Simulator, parse_spec};
 
@@ -37,7 +37,7 @@ pub struct BackendArgs {
     #[arg(long, global = true, env = "GPUWRIGHT_SIM_DIR", value_name = "DIR")]
     pub sim_dir: Option<PathBuf>,
     /// The driver version of a new simulated machine
-    #[arg(long, global = true, env = "GPUWRIGHT_SIM_DRIVER", value_name = "VERSION", requires = "sim")]
+    #[arg(long, global = true, env = "GPUWRIGHT_SIM_DRIVER", value_name = "VERSION", requires = "sim", value_parser = driver_version)]
     sim_driver: Option<String>,
     /// The driver's library folder, below its root, if that is not a usual one
     #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_LIBRARY_DIR", value_name = "DIR")]
@@ -48,6 +48,9 @@ pub struct BackendArgs {
     /// Where a driver container installs it, below --driver-root [default: /run/nvidia/driver]
     #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_INSTALL_DIR", value_name = "DIR")]
     driver_install_dir: Option<PathBuf>,
+    /// Use a driver container's driver only while this file exists, and let go of it when the file is removed
+    #[arg(long, global = true, env = "GPUWRIGHT_DRIVER_READY_FILE", value_name = "FILE")]
+    driver_ready_file: Option<PathBuf>,
     /// Where the lock is that keeps two programs from changing GPUs at once
     #[arg(
         long,
@@ -67,6 +70,11 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     let parsed =
         humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 30s or 5m"))?;
     if parsed > YEAR { Err("the longest is a year".to_owned()) } else { Ok(parsed) }
+}
+
+pub fn driver_version(text: &str) -> Result<String, &'static str> {
+    let is_version = text.split('.').all(|part| part.parse::<u32>().is_ok());
+    if is_version { Ok(text.to_owned()) } else { Err("it is not a driver version such as 535.104.05") }
 }
 
 pub struct Hardware {
@@ -138,12 +146,26 @@ impl BackendArgs {
             None => {
                 let lock = LockFile::new(self.lock_dir.join("mig.lock"));
                 // This name still works after an upgrade has replaced the file.
-                Arc::new(NvmlProcess::new("/proc/self/exe".into(), roots.clone(), self.driver_timeout, lock))
+                Arc::new(NvmlProcess::new(
+                    "/proc/self/exe".into(),
+                    roots.clone(),
+                    self.driver_timeout,
+                    lock,
+                    self.gate(&roots),
+                ))
             }
         };
         let roots =
             Some(roots).filter(|roots| simulator.is_none() || roots.driver().join(MACHINE_LINK).exists());
         Ok(Hardware { gpus, simulator, roots, deadline: self.driver_timeout })
+    }
+
+    pub fn gate(&self, roots: &Roots) -> Option<DriverGate> {
+        Some(DriverGate::new(
+            roots.clone(),
+            self.driver_ready_file.clone()?,
+            self.lock_dir.join("driver.lock"),
+        ))
     }
 
     pub fn simulated(&self, simulator: Simulator) -> Hardware {
@@ -160,10 +182,6 @@ impl BackendArgs {
     pub fn wanted(&self, name: &str) -> Result<Option<Machine>> {
         let mut wanted = self.sim.as_deref().map(|spec| machine(spec, name)).transpose()?;
         if let Some((machine, version)) = wanted.as_mut().zip(self.sim_driver.as_ref()) {
-            ensure!(
-                version.split('.').all(|part| part.parse::<u32>().is_ok()),
-                "{version:?} is not a driver version such as 535.104.05"
-            );
             machine.driver_version = version.clone();
         }
         Ok(wanted)

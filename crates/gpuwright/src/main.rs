@@ -5,6 +5,7 @@ mod autoscalers;
 mod bars;
 mod check;
 mod cleanup;
+mod driver;
 mod hardware;
 mod inspect;
 mod mig;
@@ -52,6 +53,8 @@ enum Command {
     Mig(mig::Args),
     /// Keep the MPS control daemons that the agent asks for
     Mps(mps::Args),
+    /// Wait for a driver container's driver, or until it can be replaced
+    Driver(driver::Args),
     /// Check that the driver behaves as gpuwright expects
     Selftest(selftest::Args),
     /// Drive a simulated machine
@@ -99,6 +102,7 @@ async fn run() -> Result<()> {
         Command::Check(args) => check::run(&args, &hardware).await,
         Command::Mig(args) => mig::run(args, &hardware, mig::Manner::Own).await,
         Command::Mps(args) => mps::run(args, &hardware).await,
+        Command::Driver(args) => driver::run(args, &hardware).await,
         Command::Selftest(args) => selftest::run(&args, &hardware).await,
         Command::Sim(command) => sim::run(command, &hardware).await,
     }

@@ -44,6 +44,14 @@ impl ClusterArgs {
             namespace: self.namespace.clone(),
             identity: None,
             image: self.image.clone().unwrap_or_default(),
+            fallback_images: std::env::vars_os()
+                .filter_map(|(name, value)| {
+                    Some((
+                        name.into_string().ok().filter(|name| name.ends_with("_IMAGE"))?,
+                        value.into_string().ok()?,
+                    ))
+                })
+                .collect(),
             agent: self.agent_pod.clone().unwrap_or_default(),
         }
     }

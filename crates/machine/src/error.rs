@@ -71,6 +71,10 @@ impl fmt::Display for Code {
 pub enum DriverError {
     #[error("no NVIDIA driver: {0}")]
     NoDriver(String),
+    #[error(
+        "the driver's pod has not reported a working driver; see the pod nvidia-driver-daemonset on this node"
+    )]
+    Recalled,
     #[error("the NVIDIA driver is too old: its library has no {0}; upgrade the driver")]
     TooOld(String),
     #[error("{doing} failed with {code}")]

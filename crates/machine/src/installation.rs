@@ -1,13 +1,13 @@
 //! The seam to the node's file system: the driver's files, CDI specs, and the MPS folder.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use gpuwright_model::{DriverFiles, Inventory, MpsDaemons, PluginSettings, ResourceName};
 use serde_json::Value;
 
-use crate::{MpsFolder, Roots, below, files, replace_file};
+use crate::{MpsFolder, Roots, below, files, management, replace_file};
 
 #[async_trait]
 pub trait Installation: Send + Sync {
@@ -17,6 +17,11 @@ pub trait Installation: Send + Sync {
     fn read_cdi(&self, file: &str) -> Option<Value>;
 
     fn write_cdi(&self, file: &str, spec: &Value) -> Result<(), String>;
+
+    /// Brings the container toolkit's own spec up to date with the instances. `hook` is that toolkit's, on the host.
+    async fn refresh_management_spec(&self, _hook: &Path) -> Result<(), String> {
+        Ok(())
+    }
 
     /// The machine's product name.
     fn machine_name(&self, settings: &PluginSettings) -> Option<String>;
@@ -69,6 +74,11 @@ impl Installation for HostInstallation {
         written.map_err(|error| {
             format!("cannot write {}: {error}; mount the host's CDI folder, or set --cdi-dir", path.display())
         })
+    }
+
+    async fn refresh_management_spec(&self, hook: &Path) -> Result<(), String> {
+        let Some((host, roots)) = self.host.as_ref().zip(self.roots.as_ref()) else { return Ok(()) };
+        management::refresh(host, roots, hook, &self.cdi_folder).await
     }
 
     fn machine_name(&self, settings: &PluginSettings) -> Option<String> {

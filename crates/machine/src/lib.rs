@@ -9,9 +9,11 @@ mod device_nodes;
 mod error;
 mod executor;
 mod files;
+mod gate;
 mod host;
 mod installation;
 mod lock;
+mod management;
 mod mps;
 mod nvml;
 mod pci;
@@ -31,6 +33,7 @@ pub use chroot::in_root;
 pub use error::{Code, DriverError, memory_fault, within};
 pub use executor::{Aftermath, Bystanders, Failure, Job, Obstacle, Reset, carry_out};
 pub use files::MACHINE_LINK;
+pub use gate::DriverGate;
 pub use host::{HostError, HostPower, Power, Services};
 pub use installation::{HostInstallation, Installation};
 pub use lock::{Lock, LockFile};
@@ -39,7 +42,7 @@ pub use pci::{Pci, Sysfs};
 pub use roots::{Roots, below};
 pub use store::replace_file;
 pub use systemd::Systemd;
-pub use validations::{Checks, Validator};
+pub use validations::{Checks, Validator, driver_environment};
 pub use worker::{NvmlProcess, WORKER_ARGUMENT, serve_worker};
 
 /// A machine's GPUs. Every method ends by a deadline.
@@ -68,6 +71,14 @@ pub trait Gpus: Send + Sync {
 
     /// The right to change GPUs, or `None` while another process has it.
     fn try_lock(&self) -> Result<Option<Lock>, DriverError>;
+
+    /// Whether a driver container has asked for the driver back, or has not yet given one. Calls then fail.
+    fn is_recalled(&self) -> bool {
+        false
+    }
+
+    /// Says whether anything of the caller's still stands in the way of replacing a recalled driver.
+    fn stand_clear(&self, _is_clear: bool) {}
 }
 
 /// Something that changes a GPU.

@@ -70,6 +70,15 @@ impl Roots {
         self.places().find(|root| self.library_in(root).is_some()).unwrap_or(self.base.clone())
     }
 
+    pub(crate) fn is_from_container(&self) -> bool {
+        self.driver() == below(&self.base, LAYOUTS[0])
+    }
+
+    /// A path that we see, as a host whose root is at `host` does.
+    pub(crate) fn on_host(host: &Path, path: &Path) -> PathBuf {
+        below(Path::new("/"), path.strip_prefix(host).unwrap_or(path))
+    }
+
     pub(crate) fn is_system(&self) -> bool {
         self.driver() == Path::new("/")
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use gpuwright_model::Workload;
 
 use crate::files::names;
-use crate::{Roots, below, replace_file};
+use crate::{Roots, replace_file};
 
 /// What the agent has found out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,6 +21,20 @@ pub struct Checks {
     pub vfio: bool,
     /// Only where nodes may run VMs.
     pub workload: Option<Workload>,
+}
+
+/// NVIDIA's containers load this as their environment. They mount the host at `/host` and the driver at `/driver-root`.
+pub fn driver_environment(host: &Path, roots: &Roots) -> String {
+    let [driver, dev] = [roots.driver(), roots.dev()].map(|root| Roots::on_host(host, &root));
+    let mounted = |root: &Path| if root == Path::new("/") { "/host" } else { "/driver-root" };
+    format!(
+        "IS_HOST_DRIVER={}\nNVIDIA_DRIVER_ROOT={}\nDRIVER_ROOT_CTR_PATH={}\nNVIDIA_DEV_ROOT={}\nDEV_ROOT_CTR_PATH={}\n",
+        driver == Path::new("/"),
+        driver.display(),
+        mounted(&driver),
+        dev.display(),
+        mounted(&dev)
+    )
 }
 
 pub struct Validator {
@@ -47,7 +61,7 @@ impl Validator {
         let has_module =
             |name: &str| modules.lines().any(|line| line.split(' ').next() == Some(name)).then(String::new);
         let files = [
-            ("driver-ready", roots.map(|roots| self.environment(roots))),
+            ("driver-ready", roots.map(|roots| driver_environment(&self.host, roots))),
             ("plugin-ready", checks.plugin.then(String::new)),
             ("vfio-pci-ready", checks.vfio.then(String::new)),
             ("workload-type", checks.workload.map(|workload| workload.to_string())),
@@ -73,24 +87,6 @@ impl Validator {
         self.attest(&Checks::default())
     }
 
-    fn on_host(&self, path: &Path) -> PathBuf {
-        below(Path::new("/"), path.strip_prefix(&self.host).unwrap_or(path))
-    }
-
-    /// NVIDIA's containers load this as their environment. They mount the host at `/host` and the driver at `/driver-root`.
-    fn environment(&self, roots: &Roots) -> String {
-        let [driver, dev] = [roots.driver(), roots.dev()].map(|root| self.on_host(&root));
-        let mounted = |root: &Path| if root == Path::new("/") { "/host" } else { "/driver-root" };
-        format!(
-            "IS_HOST_DRIVER={}\nNVIDIA_DRIVER_ROOT={}\nDRIVER_ROOT_CTR_PATH={}\nNVIDIA_DEV_ROOT={}\nDEV_ROOT_CTR_PATH={}\n",
-            driver == Path::new("/"),
-            driver.display(),
-            mounted(&driver),
-            dev.display(),
-            mounted(&dev)
-        )
-    }
-
     /// systemd finds a container's devices through these, and at its next reload takes away those that have none.
     fn link_nodes(&self, roots: &Roots) -> io::Result<()> {
         let (dev, links) = (roots.dev().join("dev"), self.host.join("dev/char"));
@@ -107,7 +103,7 @@ impl Validator {
                     continue;
                 };
                 let link = links.join(format!("{}:{}", rustix::fs::major(number), rustix::fs::minor(number)));
-                symlink(self.on_host(&path), link).or_else(|error| {
+                symlink(Roots::on_host(&self.host, &path), link).or_else(|error| {
                     if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) }
                 })?;
             }

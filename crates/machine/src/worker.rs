@@ -20,7 +20,7 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::Mutex;
 
 use crate::nvml::Nvml;
-use crate::{Call, Code, DriverError, Gpus, Lock, LockFile, Reply, Roots, clients, within};
+use crate::{Call, Code, DriverError, DriverGate, Gpus, Lock, LockFile, Reply, Roots, clients, within};
 
 /// A program that uses [`NvmlProcess`] calls [`serve_worker`] when this is its first argument.
 pub const WORKER_ARGUMENT: &str = "__nvml-worker";
@@ -73,6 +73,7 @@ pub struct NvmlProcess {
     roots: Roots,
     deadline: Duration,
     lock: LockFile,
+    gate: Option<DriverGate>,
     worker: Mutex<Option<Worker>>,
     notes: std::sync::Mutex<Notes>,
 }
@@ -93,12 +94,28 @@ struct Worker {
 }
 
 impl NvmlProcess {
-    pub fn new(program: PathBuf, roots: Roots, deadline: Duration, lock: LockFile) -> Self {
-        Self { program, roots, deadline, lock, worker: Mutex::default(), notes: Default::default() }
+    pub fn new(
+        program: PathBuf,
+        roots: Roots,
+        deadline: Duration,
+        lock: LockFile,
+        gate: Option<DriverGate>,
+    ) -> Self {
+        Self { program, roots, deadline, lock, gate, worker: Mutex::default(), notes: Default::default() }
     }
 
     fn notes(&self) -> std::sync::MutexGuard<'_, Notes> {
         self.notes.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+
+    fn enter(&self) -> Result<(), DriverError> {
+        match self.gate.as_ref().map_or(Ok(true), DriverGate::enter) {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(DriverError::Recalled),
+            Err(error) => Err(DriverError::Host(format!(
+                "cannot lock the driver: {error}; run as root, or set --lock-dir"
+            ))),
+        }
     }
 
     async fn start(&self) -> io::Result<Worker> {
@@ -118,6 +135,12 @@ impl NvmlProcess {
         let mut slot = self.worker.lock().await;
         // Taken out for the call, so that a deadline or a cancelled caller kills it instead of leaving an answer.
         let running = slot.take();
+        if let Err(error) = self.enter() {
+            if let Some(worker) = running {
+                worker.stop(self.deadline).await;
+            }
+            return Err(error);
+        }
         let exchange = async {
             let mut worker = match running {
                 Some(worker) => worker,
@@ -152,6 +175,7 @@ impl NvmlProcess {
     async fn reset(&self, gpu: &GpuUuid) -> Result<Reply, DriverError> {
         let mut command = self.roots.command("nvidia-smi").map_err(DriverError::Host)?;
         let _no_new_worker = self.end_worker().await;
+        self.enter()?;
         command.args(["-r", "-i", gpu.as_str()]);
         let cannot_run = |error| DriverError::Host(format!("cannot run nvidia-smi: {error}"));
         let output =
@@ -259,5 +283,19 @@ impl Gpus for NvmlProcess {
 
     fn try_lock(&self) -> Result<Option<Lock>, DriverError> {
         self.lock.try_lock()
+    }
+
+    fn is_recalled(&self) -> bool {
+        self.gate.as_ref().is_some_and(|gate| !gate.is_open())
+    }
+
+    fn stand_clear(&self, is_clear: bool) {
+        let Some(gate) = &self.gate else { return };
+        if is_clear && self.worker.try_lock().is_ok_and(|worker| worker.is_none()) {
+            gate.release();
+        } else {
+            // If this fails, the next call to the driver says why.
+            drop(gate.hold());
+        }
     }
 }

@@ -54,6 +54,9 @@ pub struct NodePolicy {
     pub sandbox: Option<Sandbox>,
     /// The jobs that are off everywhere, by the endings of their deploy labels.
     pub disabled: BTreeSet<String>,
+    /// Whether the operator runs the container toolkit, and whether it runs DCGM or its exporter.
+    pub has_toolkit: bool,
+    pub has_dcgm: bool,
 }
 
 impl NodePolicy {

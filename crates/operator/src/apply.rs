@@ -11,13 +11,12 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::kinds::{Kind, from_json, posting};
-use crate::operands::OPERAND_LABEL;
+use crate::operands::{LASTING_LABEL, OPERAND_LABEL};
+use crate::pod::RESTARTED;
 use crate::world::{World, whole};
 
 /// Of the object as we want it. It shows that a field has been taken out of that.
 const DIGEST: &str = "gpuwright.dev/digest";
-/// `kubectl rollout restart` sets this, and is no drift.
-const RESTARTED: &str = "kubectl.kubernetes.io/restartedAt";
 
 pub(crate) fn digest(value: &Value) -> String {
     format!("{:x}", Sha256::digest(value.to_string()))[..16].to_owned()
@@ -71,7 +70,9 @@ impl Applier<'_> {
     /// Returns what failed. One object's failure holds up no other.
     pub async fn apply(&mut self, design: &crate::Design, policy: &Value) -> Vec<String> {
         let mut failures = Vec::new();
-        for kind in Kind::OPERANDS {
+        let kinds: Vec<_> =
+            Kind::OPERANDS.into_iter().filter(|kind| self.world.borrow().knows(*kind)).collect();
+        for kind in kinds {
             let wanted: Vec<_> =
                 design.objects.iter().filter(|object| object["kind"] == format!("{kind:?}")).collect();
             for object in &wanted {
@@ -79,6 +80,7 @@ impl Applier<'_> {
             }
             let is_spare = |(name, live): &(&String, &Value)| {
                 live["metadata"]["labels"][OPERAND_LABEL] == **name
+                    && live["metadata"]["annotations"]["meta.helm.sh/release-name"].is_null()
                     && !design.untouched.contains(*name)
                     && live["metadata"]["deletionTimestamp"].is_null()
                     && wanted.iter().all(|object| object["metadata"]["name"] != **name)
@@ -89,17 +91,20 @@ impl Applier<'_> {
                 failures.extend(self.delete(kind, &name).await.err());
             }
         }
-        // A conflict means that the watch is about to bring news.
+        // A conflict means that the watch is about to bring news, and a missing kind that its CRD has gone.
         failures
             .into_iter()
-            .filter(|failure| !matches!(failure.status, Some(409)))
+            .filter(|failure| !matches!(failure.status, Some(404 | 409)))
             .map(|failure| failure.message)
             .collect()
     }
 
     async fn put(&mut self, kind: Kind, mut object: Value, policy: &Value) -> Result<(), ClusterError> {
         let name = object["metadata"]["name"].as_str().unwrap_or_default().to_owned();
-        object["metadata"]["ownerReferences"] = json!([{"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "name": policy["metadata"]["name"], "uid": policy["metadata"]["uid"], "controller": true}]);
+        let is_owned = object["metadata"]["labels"][LASTING_LABEL].is_null();
+        if is_owned {
+            object["metadata"]["ownerReferences"] = json!([{"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "name": policy["metadata"]["name"], "uid": policy["metadata"]["uid"], "controller": true}]);
+        }
         let (digest, key) = (digest(&object), (kind, name.clone()));
         object["metadata"]["annotations"][DIGEST] = json!(digest);
         let (api, live) =
@@ -116,6 +121,17 @@ impl Applier<'_> {
                     return Ok(());
                 }
                 object["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].take();
+                // What NVIDIA's operator wrote, and we keep, would otherwise pass for drift for ever.
+                let mut entries = live["metadata"]["managedFields"].take();
+                for entry in entries
+                    .as_array_mut()
+                    .into_iter()
+                    .flatten()
+                    .filter(|entry| entry["subresource"].is_null())
+                {
+                    (entry["manager"], entry["operation"]) = (json!(OPERATOR_MANAGER), json!("Update"));
+                }
+                object["metadata"]["managedFields"] = entries;
                 if let Some(time) = live["spec"]["template"]["metadata"]["annotations"].get(RESTARTED) {
                     object["spec"]["template"]["metadata"]["annotations"][RESTARTED] = time.clone();
                 }

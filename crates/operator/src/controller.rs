@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use gpuwright_api::client::{ClusterError, request, shorten};
@@ -10,7 +9,7 @@ use gpuwright_api::{MANAGED_LABEL, OPERATOR_MANAGER};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::Client;
-use kube::api::Patch;
+use kube::api::{ListParams, Patch};
 use kube::runtime::watcher::Config;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
@@ -22,46 +21,23 @@ use crate::labeller::Labeller;
 use crate::leader::Leader;
 use crate::node::RawNode;
 use crate::operands::OPERAND_LABEL;
+use crate::pod::RawPod;
 use crate::status::Status;
-use crate::world::{RawPod, World, watch, whole};
-use crate::{Design, Settings, Surroundings, design};
+use crate::upgrader::{DriverReport, Upgrader};
+use crate::world::{World, watch, whole};
+use crate::{Design, Landscape, Node, Pulse, Settings, Surroundings, design};
 
 /// For retries, and for Leases that run out with no event.
 const PERIOD: Duration = Duration::from_secs(2);
 /// So that a thousand nodes which change together cost a few writes of the status.
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
+/// Prometheus' operator may be installed after us.
+const CRD_PERIOD: Duration = Duration::from_secs(15);
 pub(crate) const PSA_LABELS: [&str; 3] = [
     "pod-security.kubernetes.io/enforce",
     "pod-security.kubernetes.io/audit",
     "pod-security.kubernetes.io/warn",
 ];
-
-/// What the operator tells probes and Prometheus.
-#[derive(Clone, Default)]
-pub struct Pulse(Arc<Mutex<Option<(usize, bool)>>>);
-
-impl Pulse {
-    /// The status and the body for a path.
-    pub fn answer(&self, path: &str) -> (u16, String) {
-        match (path, *self.0.lock().unwrap_or_else(PoisonError::into_inner)) {
-            ("/healthz", _) | ("/readyz", Some(_)) => (200, "ok\n".to_owned()),
-            ("/readyz" | "/metrics", None) => (503, "the cluster has not been read yet\n".to_owned()),
-            ("/metrics", Some((nodes, is_ready))) => {
-                let gauges = [("gpu_nodes_total", nodes), ("reconciliation_status", is_ready.into())];
-                (
-                    200,
-                    gauges
-                        .map(|(name, value)| {
-                            format!("# TYPE gpu_operator_{name} gauge\ngpu_operator_{name} {value}\n")
-                        })
-                        .concat()
-                        + "# EOF\n",
-                )
-            }
-            _ => (404, "there are /healthz, /readyz and /metrics\n".to_owned()),
-        }
-    }
-}
 
 pub struct Operator {
     client: Client,
@@ -76,6 +52,7 @@ pub struct Operator {
 /// What one pass leaves to the next.
 struct Memory<'a> {
     applier: Applier<'a>,
+    upgrader: Upgrader<'a>,
     rival: Option<String>,
     has_checked_namespace: bool,
 }
@@ -91,7 +68,7 @@ impl Operator {
             () = shutdown => {}
             () = self.watch() => {}
             () = self.leader.run(&self.client, &self.settings, &self.news) => {}
-            () = self.labeller.run(&self.client, &self.world, &self.news) => {}
+            () = self.labeller.run(&self.client, &self.settings.agent, &self.world, &self.news) => {}
             () = self.reconcile() => {}
         }
         self.leader.resign().await;
@@ -100,7 +77,9 @@ impl Operator {
     async fn watch(&self) {
         let (client, namespace) = (&self.client, &self.settings.namespace);
         let nodes = watch(Kind::Node.api::<RawNode>(client, namespace), Config::default(), |event| {
-            if let Some(name) = self.world.borrow_mut().nodes.take(event, Into::into) {
+            if let Some(name) =
+                self.world.borrow_mut().nodes.take(event, |node| Node::new(node, &self.settings.agent))
+            {
                 name.into_iter().for_each(|name| self.labeller.look_at(name));
                 self.news.notify_one();
             }
@@ -112,8 +91,24 @@ impl Operator {
                 self.world.borrow_mut().pods.take(event, Into::into).inspect(|_| self.news.notify_one());
             },
         );
-        let others = Kind::OPERANDS.into_iter().chain([Kind::ClusterPolicy]).map(|kind| {
-            watch(kind.objects(client, namespace), Config::default(), move |event| {
+        let drivers = watch(
+            Kind::Pod.api::<RawPod>(client, namespace),
+            Config::default().labels("app.kubernetes.io/component=nvidia-driver"),
+            |event| {
+                self.world
+                    .borrow_mut()
+                    .driver_pods
+                    .take(event, Into::into)
+                    .inspect(|_| self.news.notify_one());
+            },
+        );
+        let others = Kind::OPERANDS.into_iter().chain([Kind::ClusterPolicy]).map(async |kind| {
+            let (api, one) = (kind.objects(client, namespace), ListParams::default().limit(1));
+            while kind == Kind::ServiceMonitor && request("Looking for a CRD", api.list(&one)).await.is_err()
+            {
+                sleep(CRD_PERIOD).await;
+            }
+            watch(api, Config::default(), |event| {
                 let mut world = self.world.borrow_mut();
                 let before = world.policies().first().map(|policy| policy["spec"].clone());
                 world.store(kind).take(event, whole).inspect(|_| self.news.notify_one());
@@ -122,8 +117,9 @@ impl Operator {
                     self.labeller.follow(None, &world);
                 }
             })
+            .await;
         });
-        tokio::join!(nodes, pods, futures::future::join_all(others));
+        tokio::join!(nodes, pods, drivers, futures::future::join_all(others));
     }
 
     async fn reconcile(&self) {
@@ -133,8 +129,9 @@ impl Operator {
             world: &self.world,
             written: BTreeMap::new(),
         };
+        let upgrader = Upgrader::new(&self.client, &self.settings, &self.world);
         let (mut memory, mut retried) =
-            (Memory { applier, rival: None, has_checked_namespace: false }, Instant::now());
+            (Memory { applier, upgrader, rival: None, has_checked_namespace: false }, Instant::now());
         loop {
             if retried.elapsed() >= PERIOD {
                 self.labeller.retry();
@@ -157,21 +154,29 @@ impl Operator {
         };
         let configmaps =
             self.world.borrow().all(Kind::ConfigMap).map(|(name, map)| (name.clone(), keys(map))).collect();
-        design(&policy["spec"], &Surroundings { settings: &self.settings, configmaps, only_managed_nodes })
+        let landscape = Landscape::of(
+            &self.world.borrow(),
+            &self.settings,
+            policy["spec"]["driver"]["usePrecompiled"] == true,
+        );
+        design(
+            &policy["spec"],
+            &Surroundings { settings: &self.settings, configmaps, only_managed_nodes, landscape },
+        )
     }
 
     /// Returns whether there was a policy to act on.
     async fn pass(&self, memory: &mut Memory<'_>) -> bool {
         let policies: Vec<_> = self.world.borrow().policies().into_iter().cloned().collect();
         let gpu_nodes = self.world.borrow().nodes.iter().filter(|(_, node)| node.is_gpu_node()).count();
-        *self.pulse.0.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some((gpu_nodes, policies.first().is_some_and(|policy| policy["status"]["state"] == "ready")));
+        self.pulse
+            .beat(gpu_nodes, policies.first().is_some_and(|policy| policy["status"]["state"] == "ready"));
         let Some((policy, spares)) = policies.split_first().filter(|_| self.leader.leads()) else {
             self.labeller.follow(None, &self.world.borrow());
             return false;
         };
         let rival = self.leader.rival();
-        let design = self.design(policy, rival.is_some());
+        let (design, was_labelling) = (self.design(policy, rival.is_some()), self.labeller.is_busy());
         let is_understood = design.errors.is_empty();
         self.labeller
             .follow((is_understood && rival.is_none()).then(|| design.labels.clone()), &self.world.borrow());
@@ -197,9 +202,18 @@ impl Operator {
             return true;
         }
         failures.extend(self.labeller.failures());
-        let status = Status::of(policy, &design, &self.world.borrow(), failures);
-        // `ready` is true only once every node has its labels.
-        if status.state != "ready" || !self.labeller.is_busy() {
+        let mut drivers = DriverReport::default();
+        if let Some(policy) = design.drivers.as_ref().filter(|_| is_understood) {
+            drivers = memory.upgrader.advance(policy).await;
+            self.pulse.note_upgrades(policy.upgrade.is_some(), &drivers.states);
+        }
+        let is_busy = drivers.is_busy || self.labeller.is_busy();
+        if drivers.is_busy {
+            self.news.notify_one();
+        }
+        let status = Status::of(policy, &design, &self.world.borrow(), failures, drivers);
+        // `ready` is true only once every node has its labels, and the design has followed those.
+        if status.state != "ready" || !(is_busy || was_labelling) {
             self.publish(policy, &status).await;
         }
         for spare in spares {

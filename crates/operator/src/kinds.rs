@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use gpuwright_api::client::{ClusterError, request};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ObjectMeta, Patch, PatchParams, PostParams};
 use kube::core::DynamicResourceScope;
 use kube::{Api, Client, Resource};
@@ -14,6 +14,8 @@ use serde_json::Value;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     ClusterPolicy,
+    ClusterRole,
+    ClusterRoleBinding,
     ConfigMap,
     DaemonSet,
     Deployment,
@@ -22,11 +24,16 @@ pub(crate) enum Kind {
     Namespace,
     Node,
     Pod,
+    RuntimeClass,
+    Service,
+    ServiceAccount,
+    ServiceMonitor,
 }
 
 impl Kind {
-    /// What the operator makes, in the order in which it does.
-    pub const OPERANDS: [Self; 2] = [Self::ConfigMap, Self::DaemonSet];
+    /// What the operator makes, in the order in which it does. A cluster may not know the last.
+    pub const OPERANDS: [Self; 5] =
+        [Self::ConfigMap, Self::RuntimeClass, Self::DaemonSet, Self::Service, Self::ServiceMonitor];
 
     pub fn resource(self) -> ApiResource {
         let group = match self {
@@ -34,7 +41,15 @@ impl Kind {
             Self::DaemonSet | Self::Deployment => "apps",
             Self::Event => "events.k8s.io",
             Self::Lease => "coordination.k8s.io",
-            Self::ConfigMap | Self::Namespace | Self::Node | Self::Pod => "",
+            Self::ClusterRole | Self::ClusterRoleBinding => "rbac.authorization.k8s.io",
+            Self::RuntimeClass => "node.k8s.io",
+            Self::ServiceMonitor => "monitoring.coreos.com",
+            Self::ConfigMap
+            | Self::Namespace
+            | Self::Node
+            | Self::Pod
+            | Self::Service
+            | Self::ServiceAccount => "",
         };
         ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", &format!("{self:?}")))
     }
@@ -46,9 +61,12 @@ impl Kind {
         namespace: &str,
     ) -> Api<K> {
         match self {
-            Self::ClusterPolicy | Self::Namespace | Self::Node => {
-                Api::all_with(client.clone(), &self.resource())
-            }
+            Self::ClusterPolicy
+            | Self::ClusterRole
+            | Self::ClusterRoleBinding
+            | Self::Namespace
+            | Self::Node
+            | Self::RuntimeClass => Api::all_with(client.clone(), &self.resource()),
             _ => Api::namespaced_with(client.clone(), namespace, &self.resource()),
         }
     }
@@ -79,6 +97,11 @@ pub(crate) async fn json_patch<K: Clone + std::fmt::Debug + serde::de::Deseriali
     request(doing, api.patch(name, &patching(), &Patch::<()>::Json(from_json(operations.into())?))).await
 }
 
+/// Whether a write failed only because its object had changed or gone, which a watch is about to tell.
+pub(crate) fn is_overtaken(error: &ClusterError) -> bool {
+    matches!(error.status, Some(404 | 409)) || error.message.contains("error in our request")
+}
+
 /// An object of which only the fields of `Spec` and `Status` are parsed. The rest costs no memory.
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) struct Slim<Spec: Default, Status: Default> {
@@ -95,15 +118,19 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
     #[serde(rename_all = "camelCase")]
     struct Metadata {
         name: Option<String>,
+        uid: Option<String>,
+        owner_references: Option<Vec<OwnerReference>>,
         resource_version: Option<String>,
         deletion_timestamp: Option<Time>,
         labels: Option<BTreeMap<String, String>>,
         annotations: Option<BTreeMap<String, String>>,
     }
-    let Metadata { name, resource_version, deletion_timestamp, labels, annotations } =
+    let Metadata { name, uid, owner_references, resource_version, deletion_timestamp, labels, annotations } =
         Metadata::deserialize(deserializer)?;
     Ok(ObjectMeta {
         name,
+        uid,
+        owner_references,
         resource_version,
         deletion_timestamp,
         labels,

@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use kube::Client;
 use tokio::sync::Notify;
 
-use crate::kinds::{Kind, json_patch};
-use crate::labels;
+use crate::kinds::{Kind, is_overtaken, json_patch};
 use crate::node::RawNode;
 use crate::policy::LabelPolicy;
 use crate::world::World;
+use crate::{AgentPod, Node, labels};
 
 const AT_ONCE: usize = 16;
 
@@ -82,7 +82,7 @@ impl Labeller {
     }
 
     /// Never ends. `news` is told whenever the work has run out.
-    pub async fn run(&self, client: &Client, world: &RefCell<World>, news: &Notify) {
+    pub async fn run(&self, client: &Client, agent: &AgentPod, world: &RefCell<World>, news: &Notify) {
         let nodes = Kind::Node.api::<RawNode>(client, "");
         let work = async || {
             loop {
@@ -98,16 +98,13 @@ impl Labeller {
                 match outcome {
                     // The watch may have seen it deleted meanwhile.
                     Ok(node) if world.nodes.get(&name).is_some() => {
-                        world.nodes.put(node, Into::into);
+                        world.nodes.put(node, |node| Node::new(node, agent));
                         queue.due.insert(name);
                     }
                     Ok(_) => {}
-                    Err(error) => drop(queue.failed.insert(
-                        name,
-                        Some(error.message).filter(|message| {
-                            error.status != Some(404) && !message.contains("error in our request")
-                        }),
-                    )),
+                    Err(error) => {
+                        drop(queue.failed.insert(name, (!is_overtaken(&error)).then_some(error.message)))
+                    }
                 }
             }
         };

@@ -28,6 +28,11 @@ pub(crate) fn added(annotation: Option<&str>) -> BTreeSet<String> {
         .collect()
 }
 
+/// The annotation for those.
+pub(crate) fn list(added: &BTreeSet<String>) -> String {
+    added.iter().map(|key| key.trim_start_matches(DOMAIN)).collect::<Vec<_>>().join(",")
+}
+
 pub(crate) fn workload(policy: &LabelPolicy, node: &Node) -> Result<Workload, String> {
     gpuwright_api::workload(node.label(WORKLOAD_LABEL), policy.sandbox.as_ref())
 }
@@ -124,23 +129,24 @@ pub(crate) fn guarded<'a>(
     operations.collect()
 }
 
+pub(crate) fn room_for_annotations(node: &Node) -> impl Iterator<Item = Value> + use<> {
+    let operations = [
+        json!({"op": "test", "path": "/metadata/annotations", "value": null}),
+        json!({"op": "add", "path": "/metadata/annotations", "value": {}}),
+    ];
+    node.annotations.is_none().then_some(operations).into_iter().flatten()
+}
+
 /// One JSON patch. It names no resource version, so others' writes to other keys do not make it fail.
 pub(crate) fn patch(node: &Node, changes: &Changes) -> Vec<Value> {
     let mut ours = added(node.annotation(ADDED_ANNOTATION));
     ours.extend(changes.keys().cloned());
     ours.retain(|key| changes.get(key) != Some(&None));
-    let list = ours.iter().map(|key| key.trim_start_matches(DOMAIN)).collect::<Vec<_>>().join(",");
+    let list = list(&ours);
 
     let premises = [WORKLOAD_LABEL, OPERANDS_LABEL]
         .map(|key| json!({"op": "test", "path": pointer("labels", key), "value": node.label(key)}));
-    let no_annotations = [
-        json!({"op": "test", "path": "/metadata/annotations", "value": null}),
-        json!({"op": "add", "path": "/metadata/annotations", "value": {}}),
-    ];
-    let mut operations: Vec<_> = premises
-        .into_iter()
-        .chain(no_annotations.into_iter().filter(|_| node.annotations.is_none()))
-        .collect();
+    let mut operations: Vec<_> = premises.into_iter().chain(room_for_annotations(node)).collect();
     operations.extend(guarded("labels", changes, |key| node.label(key)));
     operations.extend(guarded("annotations", &[(ADDED_ANNOTATION.to_owned(), Some(list))].into(), |key| {
         node.annotation(key)

@@ -10,7 +10,7 @@ use crate::spec::Spec;
 pub(crate) const DEFAULT_MIG_CONFIGMAP: &str = "default-mig-parted-config";
 
 /// The agent looks there by itself.
-const USUAL_TOOLKIT: &str = "/usr/local/nvidia";
+pub(crate) const USUAL_TOOLKIT: &str = "/usr/local/nvidia";
 
 /// All that a node's labels depend on, besides the node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -95,6 +95,8 @@ pub(crate) fn for_agents(spec: &Spec) -> NodePolicy {
         plugin_default: spec.text("devicePlugin.config.default"),
         sandbox,
         disabled,
+        has_toolkit: spec.is_on("toolkit", true),
+        has_dcgm: ["dcgm", "dcgmExporter"].iter().any(|section| spec.is_on(section, true)),
     }
 }
 

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::kinds::Kind;
 use crate::operands::OPERAND_LABEL;
+use crate::upgrader::DriverReport;
 use crate::world::World;
 use crate::{Design, labels};
 
@@ -73,9 +74,15 @@ impl Status {
     }
 
     /// `failures` are those of our own writes.
-    pub fn of(policy: &Value, design: &Design, world: &World, failures: Vec<String>) -> Self {
+    pub fn of(
+        policy: &Value,
+        design: &Design,
+        world: &World,
+        failures: Vec<String>,
+        drivers: DriverReport,
+    ) -> Self {
         let gpu_nodes = || world.nodes.iter().filter(|(_, node)| node.is_gpu_node());
-        let (mut failed, mut waiting) = (Vec::new(), Vec::new());
+        let (upgrading, mut failed, mut waiting) = (drivers.summary(), drivers.failed, drivers.waiting);
         for (name, node) in gpu_nodes() {
             match (labels::workload(&design.labels, node), &node.trouble) {
                 (Err(cause), _) => failed.push(format!("Node {name}: {cause}")),
@@ -96,7 +103,8 @@ impl Status {
         let ours = world
             .all(Kind::DaemonSet)
             .filter(|(_, daemonset)| !daemonset["metadata"]["labels"][OPERAND_LABEL].is_null());
-        let behind: Vec<_> = ours.filter_map(|(name, daemonset)| unready(name, daemonset)).collect();
+        let behind: Vec<_> =
+            ours.filter_map(|(name, daemonset)| unready(name, daemonset)).chain(upgrading).collect();
         let ((failed, more_failed), (waiting, more_waiting), (failures, more_failures)) =
             (some(failed), some(waiting), some(failures));
         let own = [design.problems.clone(), failures].concat();

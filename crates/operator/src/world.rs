@@ -6,12 +6,11 @@ use gpuwright_api::client::follow;
 use kube::api::DynamicObject;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
-use serde::Deserialize;
 use serde_json::Value;
 
 use crate::Node;
-use crate::kinds::{Kind, Slim};
-use crate::operands::OPERAND_LABEL;
+use crate::kinds::Kind;
+use crate::pod::{DriverPod, Pod};
 
 /// The newest of each object, whether from its watch or from the answer to a write.
 pub(crate) struct Store<T> {
@@ -80,66 +79,12 @@ impl<T: PartialEq> Store<T> {
     }
 }
 
-/// One of our operands' pods.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Pod {
-    pub node: String,
-    pub operand: String,
-    pub is_ready: bool,
-    /// Why a container cannot start.
-    pub trouble: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct PodSpec {
-    node_name: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct PodStatus {
-    init_container_statuses: Vec<ContainerStatus>,
-    container_statuses: Vec<ContainerStatus>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct ContainerStatus {
-    name: String,
-    image: String,
-    ready: bool,
-    state: Value,
-}
-
-pub(crate) type RawPod = Slim<PodSpec, PodStatus>;
-
-impl From<RawPod> for Pod {
-    fn from(pod: RawPod) -> Self {
-        let trouble = |container: &ContainerStatus| match container.state["waiting"]["reason"].as_str()? {
-            "ContainerCreating" | "PodInitializing" => None,
-            // These two alternate, which is no news.
-            "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" => {
-                Some(format!("cannot pull the image {}", container.image))
-            }
-            reason => Some(format!("has its container {} in {reason}", container.name)),
-        };
-        let containers = &pod.status.container_statuses;
-        Self {
-            operand: pod.labels().get(OPERAND_LABEL).cloned().unwrap_or_default(),
-            is_ready: !containers.is_empty()
-                && containers.iter().all(|container| container.ready)
-                && pod.metadata.deletion_timestamp.is_none(),
-            trouble: pod.status.init_container_statuses.iter().chain(containers).find_map(trouble),
-            node: pod.spec.node_name,
-        }
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct World {
     pub nodes: Store<Node>,
     pub pods: Store<Pod>,
+    /// Those of NVIDIA's operator too.
+    pub driver_pods: Store<DriverPod>,
     /// Policies, and all of the namespace's objects of the kinds that operands have.
     pub objects: BTreeMap<Kind, Store<Value>>,
 }
@@ -161,12 +106,17 @@ impl World {
         self.objects.entry(kind).or_default()
     }
 
+    pub fn knows(&self, kind: Kind) -> bool {
+        self.objects.get(&kind).is_some_and(|store| store.is_complete)
+    }
+
     pub fn is_complete(&self) -> bool {
-        let has = |kind: &Kind| self.objects.get(kind).is_some_and(|store| store.is_complete);
+        let has = |kind: &Kind| self.knows(*kind);
         self.nodes.is_complete
             && self.pods.is_complete
+            && self.driver_pods.is_complete
             && has(&Kind::ClusterPolicy)
-            && Kind::OPERANDS.iter().all(has)
+            && Kind::OPERANDS.iter().all(|kind| has(kind) || *kind == Kind::ServiceMonitor)
     }
 
     /// The one that counts comes first: the oldest, and then the lowest name.

@@ -11,7 +11,15 @@ fn designed(spec: Value) -> Design {
         ..Settings::default()
     };
     let configmaps = ["mig", "plugin"].map(|name| (name.to_owned(), Default::default())).into();
-    design(&spec, &Surroundings { settings: &settings, configmaps, only_managed_nodes: false })
+    design(
+        &spec,
+        &Surroundings {
+            settings: &settings,
+            configmaps,
+            only_managed_nodes: false,
+            landscape: Default::default(),
+        },
+    )
 }
 
 #[test]
@@ -40,9 +48,7 @@ fn a_full_policy_reaches_the_operands_and_the_rest_of_it_is_named() {
         [
             "devicePlugin.{env.FAIL_ON_INIT_ERROR, image, repository, version}",
             "mig.stratgy",
-            "operator",
-            "toolkit.enabled",
-            "dcgmExporter.enabled (true if absent)"
+            "operator.defaultRuntime",
         ]
     );
     design.objects[1]["spec"]["template"]["spec"]["affinity"] = json!("as in pods.json");
@@ -85,10 +91,22 @@ fn what_cannot_be_understood_is_an_error_and_what_is_only_missing_holds_up_nothi
         (json!({"gfd": {"repository": "nvcr.io/nvidia", "image": "x"}}), false, "only in part"),
         (json!({"gfd": {"image": "Upper Case"}}), false, "not an image reference"),
         (
-            json!({"driver": {"repository": "r.io:5000", "image": "x", "version": "sha256:12"}}),
+            json!({"gfd": {"repository": "r.io:5000", "image": "x", "version": "sha256:12"}}),
             false,
             "r.io:5000/x@sha256:12",
         ),
+        (json!({"driver": {"kernelModuleType": "closed"}}), true, "auto, open or proprietary"),
+        (
+            json!({"driver": {"upgradePolicy": {"autoUpgrade": true, "maxUnavailable": "half"}}}),
+            true,
+            "a share such as 25%",
+        ),
+        (
+            json!({"cdi": {"enabled": false, "nriPluginEnabled": true}}),
+            true,
+            "needs spec.cdi and spec.toolkit",
+        ),
+        (json!({"operator": {"use_ocp_driver_toolkit": true}}), false, "no driver pod is touched"),
     ] {
         let Design { errors, problems, .. } = designed(spec.clone());
         let (said, other) = if is_error { (errors, problems) } else { (problems, errors) };

@@ -22,6 +22,14 @@ pub fn chart() -> String {
     repository().join("charts/gpuwright").display().to_string()
 }
 
+/// A policy's spec, with all that runs NVIDIA's images turned off.
+pub fn on_host_driver(mut spec: Value) -> Value {
+    for section in ["driver", "toolkit", "dcgm", "dcgmExporter"] {
+        spec[section]["enabled"] = json!(false);
+    }
+    spec
+}
+
 impl Cluster {
     /// Packs the program under test as `cargo xtask image` does, and loads it into every node.
     pub async fn load_image(&self, library: &Path) -> Result<()> {

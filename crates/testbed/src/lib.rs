@@ -13,11 +13,12 @@ mod program;
 mod recorder;
 pub mod scale;
 mod stage;
+mod stand_ins;
 pub mod story;
 mod world;
 
 pub use cluster::{Cluster, NODE};
-pub use installation::{IMAGE, NFD_GPU, chart};
+pub use installation::{IMAGE, NFD_GPU, chart, on_host_driver};
 pub use program::Running;
 pub use recorder::{Recorder, Registered};
 pub use stage::{Outlook, Stage, layouts};

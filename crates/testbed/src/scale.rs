@@ -56,7 +56,7 @@ async fn until_labelled(cluster: &Cluster, last: &str) -> Result<()> {
 pub async fn measure(cluster: &Cluster, count: usize) -> Result<()> {
     let last = |end: usize| names(end - 1..end).collect::<String>();
     cluster.prepare_for_operator().await?;
-    cluster.set_policy("cluster-policy", json!({})).await?;
+    cluster.set_policy("cluster-policy", crate::on_host_driver(json!({}))).await?;
     cluster.add_nodes(names(0..count), &node()).await?;
     let (before, begun) = (cluster.writes(&["nodes"]).await?, Instant::now());
     let operator = cluster.start_operator("bench")?;

@@ -84,10 +84,11 @@ fn backoff(attempts: u32) -> Duration {
 }
 
 async fn listen(gpus: Arc<dyn Gpus>) -> Done {
+    let was_recalled = gpus.is_recalled();
     loop {
         tokio::time::sleep(XID_PERIOD).await;
         let xids = gpus.xids().await;
-        if !xids.is_empty() {
+        if !xids.is_empty() || gpus.is_recalled() != was_recalled {
             return Done::Heard(xids);
         }
     }
@@ -139,6 +140,11 @@ impl Hardware {
 
     pub fn has_driver(&self) -> bool {
         self.failure.is_none()
+    }
+
+    /// The inventory is then the last from before.
+    pub fn is_recalled(&self) -> bool {
+        self.failure == Some(DriverError::Recalled)
     }
 
     /// Whether neither the bus nor a driver shows a GPU.
@@ -270,6 +276,7 @@ impl Hardware {
     pub fn findings(&self) -> Vec<Finding> {
         match (&self.failure, &self.inventory) {
             (Some(error @ DriverError::NoDriver(_)), _) => vec![Finding::new(Reason::NoDriver, error)],
+            (Some(error @ DriverError::Recalled), _) => vec![Finding::new(Reason::WaitingForDriver, error)],
             (Some(error), _) => vec![Finding::new(Reason::DriverError, error)],
             (None, inventory) => {
                 let unreadable = inventory.iter().flat_map(|inventory| &inventory.unreadable);

@@ -81,6 +81,11 @@ pub fn pod(pod: &Pod) -> PodView {
             Some("Running") => Phase::Running,
             _ => Phase::Pending,
         },
+        is_ready: pod
+            .status
+            .iter()
+            .flat_map(|status| status.conditions.iter().flatten())
+            .any(|it| it.type_ == "Ready" && it.status == "True"),
         deleting: pod.metadata.deletion_timestamp.is_some(),
         containers: pod
             .spec

@@ -3,6 +3,7 @@
 use gpuwright_api::Reason;
 use gpuwright_model::{Holds, Inventory};
 
+use super::driver::EARLIER_BOOT;
 use super::{Agent, Assessment, PATIENCE};
 use crate::decide::{Situation, Wish, decide};
 use crate::offering::Circumstances;
@@ -66,7 +67,7 @@ impl Agent {
                 &mut holds,
             );
         }
-        let apply_edits = self.settings.apply_edits;
+        let (apply_edits, is_recalled) = (self.settings.apply_edits, self.hardware.is_recalled());
         let mut decision = decide(&Situation {
             wish,
             apply_edits,
@@ -74,7 +75,7 @@ impl Agent {
             counted: &counted,
             holds: &holds,
             saved: &saved,
-            boot_id: &boot_id,
+            boot_id: if is_recalled { EARLIER_BOOT } else { &boot_id },
         });
         let no_reboot =
             self.reboot.review(&self.hardware.awaiting_reboot(), &inventory, &decision.intent, &boot_id);
@@ -82,7 +83,7 @@ impl Agent {
         self.hardware.temper(&mut decision, &pods, &self.reboot.gpus());
 
         let has_gpus_to_offer =
-            self.is_serving && self.orders.is_for_containers() && !inventory.gpus.is_empty();
+            self.is_serving && self.orders.is_for_containers() && !inventory.gpus.is_empty() && !is_recalled;
         let circumstances = Circumstances {
             settings: &settings,
             wish: node.as_ref().map(|node| (node, &plugin_configs)),
@@ -95,12 +96,15 @@ impl Agent {
         });
         let mut offer =
             gpuwright_planner::offer(&inventory, &decision.plan, &offering.settings.scheme(), &holds);
-        if self.reboot.is_draining() {
+        let no_toolkit = self.await_toolkit(node.as_ref(), &pods);
+        if self.reboot.is_draining() || is_recalled || no_toolkit.is_some() {
             offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
         }
+        decision.findings.extend(no_toolkit.filter(|_| self.is_serving));
         self.health.mark(&mut offer, &inventory);
         decision.findings.extend(self.add_overlay(&mut offer, &inventory, &holds));
-        if self.is_serving {
+        // MPS has the driver open, and has to let go even while the driver manager has paused our other jobs.
+        if self.is_serving || is_recalled {
             decision.findings.extend(self.provision.restrain(
                 &mut offer,
                 &inventory,

@@ -5,6 +5,7 @@
 
 mod assess;
 mod devices;
+mod driver;
 mod duties;
 mod simulated;
 mod telling;
@@ -12,7 +13,7 @@ mod telling;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwright_api::MigState;
+use gpuwright_api::{MigState, Reason};
 use gpuwright_machine::{Job, Reset};
 use gpuwright_model::{Holds, Inventory, Offer, Verdict};
 use tokio::sync::watch;
@@ -93,6 +94,8 @@ struct Agent {
     is_reshaping: bool,
     /// Whether the kubelet's lists and the Node's counts are ours to keep.
     is_serving: bool,
+    /// The UID of the toolkit's pod, once that has been ready.
+    toolkit_pod: Option<String>,
     attested: Option<duties::Attested>,
     attest_failure: Option<String>,
     journal: Arc<Journal>,
@@ -136,6 +139,7 @@ impl Agent {
             overlay: Overlay::default(),
             is_reshaping: false,
             is_serving: false,
+            toolkit_pod: None,
             attested: None,
             attest_failure: None,
             node: seams.cluster.node(),
@@ -204,42 +208,55 @@ impl Agent {
         if self.is_reshaping {
             return false;
         }
-        if self.is_idle() {
-            return self.idle().await;
-        }
-        if let Some(finding) = self.rivals.finding(&self.orders) {
-            return self.stand_by(finding).await;
-        }
-        if !self.orders.serve {
-            self.step_aside().await;
-        }
-        self.is_serving = self.orders.serve;
-        let Some(mut now) = self.assess().await else { return self.report_without_gpus().await };
-        self.attest(Some(&now));
+        let (is_settled, has_devices_out) = if self.is_idle() {
+            (self.idle().await, false)
+        } else if let Some(finding) = self.rivals.finding(&self.orders) {
+            (self.stand_by(finding).await, false)
+        } else {
+            if !self.orders.serve {
+                self.step_aside().await;
+            }
+            self.is_serving = self.orders.serve;
+            match self.assess().await {
+                Some(mut now) => (self.converge(&mut now).await, self.has_devices_out(&now)),
+                None => (self.report_without_gpus().await, false),
+            }
+        };
+        self.yield_driver(has_devices_out).await;
+        is_settled
+    }
+
+    async fn converge(&mut self, now: &mut Assessment) -> bool {
+        self.attest(Some(now));
         if now.node.is_some() && self.reboot.mind_turn(&now.inventory, &now.holds).await {
             return false;
         }
-        self.register(&now).await;
-        if let Some(behind_fence) = self.withdraw(&now).await {
-            now = behind_fence;
+        self.register(now).await;
+        if let Some(behind_fence) = self.withdraw(now).await {
+            *now = behind_fence;
         }
         let seen = self.acknowledge().await;
-        self.start_jobs(&now, &seen);
-        self.start_moves(&now, &seen);
-        self.retire_outdated(&now, &seen);
+        self.start_jobs(now, &seen);
+        self.start_moves(now, &seen);
+        self.retire_outdated(now, &seen);
         let rebooting = self.reboot.wants_to_begin()
-            && self.seal_node(&now, &seen)
+            && self.seal_node(now, &seen)
             && self.reboot.commit(&now.boot_id).await;
 
-        let mut report = self.report(&now, &seen);
+        let mut report = self.report(now, &seen);
         self.witness(&mut report).await;
         // `success` rests on a reading of the hardware that began after the wish was made.
         let is_premature = report.state() == MigState::Success && !self.hardware.is_current();
         let published =
             now.node.is_some() && self.publish(&seen, Some(&report).filter(|_| !is_premature)).await;
         let succeeded = published && !is_premature && report.state() == MigState::Success;
-        self.remember(&now, succeeded).await;
-        self.seams.vitals.beat(seen.problem.clone(), self.plugin.as_ref().map(Plugin::ledger).as_deref());
+        self.remember(now, succeeded).await;
+        let awaited = report
+            .findings
+            .iter()
+            .find(|it| matches!(it.reason, Reason::WaitingForDriver | Reason::WaitingForToolkit));
+        let unready = seen.problem.clone().or(awaited.map(|finding| finding.text.clone()));
+        self.seams.vitals.beat(unready, self.plugin.as_ref().map(Plugin::ledger).as_deref());
         if published && seen.problem.is_none() && self.hardware.busy().is_empty() {
             self.welcome_pods().await;
         }
@@ -248,7 +265,7 @@ impl Agent {
             self.reboot.request().await;
             self.hardware.look_again();
         }
-        if published && self.may_evict(&now) {
+        if published && self.may_evict(now) {
             let pods = self.pods.borrow().clone();
             self.evictions.advance(self.seams.cluster.as_ref(), &now.decision.plan, &pods).await;
         }

@@ -19,7 +19,10 @@ impl Agent {
         let Assessment { decision, offer, holds, inventory, offering, traffic, .. } = now;
         let mut findings =
             [decision.findings.clone(), self.hardware.findings(), traffic.findings.clone()].concat();
-        findings.retain(|finding| self.orders.is_for_containers() || finding.reason != Reason::NoDriver);
+        findings.retain(|finding| {
+            self.orders.is_for_containers()
+                || !matches!(finding.reason, Reason::NoDriver | Reason::WaitingForDriver)
+        });
         findings.extend(self.misorder.clone());
         findings.extend(self.reboot.finding(&now.inventory, holds));
         if self.rivals.mig_manager.is_none() {

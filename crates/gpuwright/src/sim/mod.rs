@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use gpuwright_model::{DeviceId, Fabric, Gpu, GpuIndex, PciAddress, PciFunction, PciId, join};
 use gpuwright_sim::{Capture, Client, Iommu, Machine, SimGpu, Xid, catalogue, lay_out_driver_root};
 
-use crate::hardware::HardwareArgs;
+use crate::hardware::{HardwareArgs, driver_version};
 use crate::output::{self, Format};
 
 /// As Cargo names it.
@@ -118,6 +118,9 @@ pub struct SetArgs {
     /// Whether the machine's kernel module is loaded
     #[arg(long, value_name = "BOOL")]
     driver_loaded: Option<bool>,
+    /// Install another driver, which loses what a reload loses
+    #[arg(long, value_name = "VERSION", value_parser = driver_version)]
+    driver_version: Option<String>,
     #[arg(long, value_parser = ["off", "on", "iommufd"])]
     iommu: Option<String>,
 }
@@ -287,6 +290,10 @@ impl SetArgs {
             Some(_) => Iommu::On,
             None => machine.pci.iommu,
         };
+        if let Some(version) = &self.driver_version {
+            machine.driver_version = version.clone();
+            machine.reload_driver();
+        }
         match self.driver_loaded {
             Some(true) if !machine.driver_loaded => machine.reload_driver(),
             Some(loaded) => machine.driver_loaded = loaded,

@@ -8,6 +8,7 @@ mod apply;
 mod boot;
 mod check;
 mod documents;
+mod driver;
 mod hooks;
 mod link;
 mod nvml;

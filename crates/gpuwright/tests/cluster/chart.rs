@@ -12,12 +12,12 @@ const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
 const GPU: &str = "nvidia.com/gpu";
 const A30: &str = "nvidia.com/GA100GL_A30_PCIE";
 
-fn values(cluster: &Cluster, values: &Value) -> Result<String> {
+pub fn values(cluster: &Cluster, values: &Value) -> Result<String> {
     std::fs::write(cluster.path("values.yaml"), values.to_string())?;
     Ok(format!("-f {}", cluster.path("values.yaml").display()))
 }
 
-async fn offers(cluster: &Cluster, node: &str, offer: &str) -> Result<NodeView> {
+pub async fn offers(cluster: &Cluster, node: &str, offer: &str) -> Result<NodeView> {
     cluster
         .named_until(node, offer, |view| {
             view.offer() == offer && !view.is_fenced() && view.condition.as_ref().is_some_and(|it| it.ok)
@@ -38,7 +38,7 @@ async fn run_on(cluster: &Cluster, node: &str, name: &str, resource: &str, line:
 }
 
 /// Each pod's name, with the ID of its container.
-async fn containers(cluster: &Cluster, selection: &str) -> Result<String> {
+pub async fn containers(cluster: &Cluster, selection: &str) -> Result<String> {
     cluster.kubectl(&format!("get pods {selection} -o jsonpath={{.items[*].metadata.name}}{{.items[*].status.containerStatuses[*].containerID}}{{.items[*].status.phase}}")).await
 }
 
@@ -102,6 +102,8 @@ async fn check_confinement(cluster: &Cluster) -> Result<()> {
         .await
     };
     as_agent("label node node-1 --overwrite nvidia.com/gpu.count=9 --dry-run=server").await?;
+    let own_end = as_agent(&format!("-n gpuwright delete pod {pod} --dry-run=server")).await;
+    assert!(own_end.is_err_and(|refusal| refusal.to_string().contains("only DCGM's pods")));
     evict("train").await?;
     assert!(
         evict("vm").await.is_err_and(|refusal| refusal.to_string().contains("only the pods of its own node"))
@@ -284,7 +286,7 @@ fn without_nfd_the_agent_finds_out_that_a_node_has_no_gpu_and_later_serves_the_h
         cluster.load_image(&library()).await?;
         cluster.on_node("mount -t tmpfs tmpfs /sys/bus && mkdir -p /sys/bus/pci/devices && printf 'ID=debian\\nVERSION_ID=\"12\"' >/etc/os-release").await?;
         cluster
-            .helm("install gpuwright CHART --create-namespace --set mig.strategy=mixed,psa.enabled=true")
+            .helm("install gpuwright CHART --create-namespace --set mig.strategy=mixed,psa.enabled=true,driver.enabled=false,toolkit.enabled=false,dcgmExporter.enabled=false")
             .await?;
         cluster.policy_says("cluster-policy", "ready", &["NoGPUNodes"]).await?;
         let idle = cluster.view_of("node-1").await?;

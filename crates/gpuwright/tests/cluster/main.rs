@@ -4,7 +4,9 @@
 
 mod agent;
 mod chart;
+mod driver;
 mod manager;
+mod operands;
 mod operator;
 mod plugin;
 mod simulation;

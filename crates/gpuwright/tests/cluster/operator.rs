@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use futures::StreamExt;
-use gpuwright_testbed::NFD_GPU;
+use gpuwright_testbed::{NFD_GPU, on_host_driver};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, Patch, PatchParams};
 use kube::runtime::{WatchStreamExt, watcher};
@@ -11,19 +11,19 @@ use serde_json::Value;
 
 use super::*;
 
-const POLICY: &str = "cluster-policy";
+pub const POLICY: &str = "cluster-policy";
 const PLUGIN: &str = "nvidia.com/gpu.deploy.device-plugin";
 const VFIO: &str = "nvidia.com/gpu.deploy.vfio-manager";
 const WRITTEN: [&str; 4] = ["events", "daemonsets", "configmaps", "clusterpolicies"];
 
-fn with_operator_role(test: impl AsyncFnOnce(&Cluster) -> Result<()> + Send) -> Result<()> {
+pub fn with_operator_role(test: impl AsyncFnOnce(&Cluster) -> Result<()> + Send) -> Result<()> {
     on_nodes(0, async |cluster| {
         cluster.prepare_for_operator().await?;
         test(cluster).await
     })
 }
 
-async fn add_node(cluster: &Cluster, name: &str, mut labels: Value) -> Result<()> {
+pub async fn add_node(cluster: &Cluster, name: &str, mut labels: Value) -> Result<()> {
     labels[NFD_GPU] = json!("true");
     cluster.add_nodes([name.to_owned()], &json!({"metadata": {"labels": labels}})).await
 }
@@ -39,7 +39,7 @@ async fn see_it_repair(cluster: &Cluster, node: &str) -> Result<()> {
     has(cluster, node, CLIENT).await.map(drop)
 }
 
-async fn has_event(cluster: &Cluster, text: &str) -> Result<()> {
+pub async fn has_event(cluster: &Cluster, text: &str) -> Result<()> {
     cluster
         .until(text, async || {
             Ok(cluster
@@ -77,7 +77,9 @@ fn the_default_workload_is_never_lost_whatever_comes_first_and_across_restarts()
                         .map(|key| format!("{key} on {}", node.name_any())),
                 );
             });
-        let spec = json!({"sandboxWorkloads": {"enabled": true, "defaultWorkload": "vm-passthrough"}});
+        let spec = on_host_driver(
+            json!({"sandboxWorkloads": {"enabled": true, "defaultWorkload": "vm-passthrough"}}),
+        );
         let play = async {
             for order in ["pno", "pon", "npo", "nop", "opn", "onp"] {
                 let mut operator = None;
@@ -132,7 +134,7 @@ fn others_writes_and_opt_outs_survive_drift_is_repaired_and_deleted_nodes_leave_
             }
             Ok(())
         };
-        tokio::try_join!(annotate, cluster.set_policy(POLICY, json!({})))?;
+        tokio::try_join!(annotate, cluster.set_policy(POLICY, on_host_driver(json!({}))))?;
         let settled = has(cluster, "busy", "nvidia.com/gpu.deploy.driver").await?.labels;
         assert_eq!(
             cluster
@@ -190,7 +192,8 @@ fn others_writes_and_opt_outs_survive_drift_is_repaired_and_deleted_nodes_leave_
 fn each_mistake_shows_in_the_status_and_as_an_event_while_the_other_nodes_carry_on() -> Result<()> {
     with_operator_role(async |cluster| {
         let _operator = cluster.start_operator("one")?;
-        let mut spec = json!({"sandboxWorkloads": {"enabled": true}, "psp": {"enabled": true}});
+        let mut spec =
+            on_host_driver(json!({"sandboxWorkloads": {"enabled": true}, "psp": {"enabled": true}}));
         cluster.set_policy(POLICY, spec.clone()).await?;
         settle_daemonsets(cluster).await?;
         cluster.policy_says(POLICY, "ready", &["NFDLabelsMissing", "no effect: psp"]).await?;
@@ -204,12 +207,40 @@ fn each_mistake_shows_in_the_status_and_as_an_event_while_the_other_nodes_carry_
                 json!({"sandboxWorkloads": {"enabled": true, "defaultWorkload": "vm-vgpu"}}),
             )
             .await?;
+        let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["nodes"], "resourceNames": ["locked"]});
+        for (kind, spec) in [
+            (
+                "ValidatingAdmissionPolicy",
+                json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]}),
+            ),
+            (
+                "ValidatingAdmissionPolicyBinding",
+                json!({"policyName": "lock", "validationActions": ["Deny"]}),
+            ),
+        ] {
+            cluster.apply(&json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": "lock"}, "spec": spec}).to_string()).await?;
+        }
+        let is_locked = async || {
+            cluster.kubectl("delete node locked --ignore-not-found").await?;
+            add_node(cluster, "locked", json!({})).await?;
+            Ok(cluster
+                .relabel("locked", json!({"a": "b"}))
+                .await
+                .err()
+                .zip(cluster.view_of("locked").await?.label(PLUGIN).is_none().then_some(())))
+        };
+        cluster.until("the lock", is_locked).await.map(drop)?;
         add_node(cluster, "misspelt", json!({"nvidia.com/gpu.workload.config": "vm-pasthrough"})).await?;
         add_node(cluster, "sound", json!({})).await?;
         let condition = r#"{"status":{"conditions":[{"type":"GPUsConfigured","status":"False","reason":"NoDriver","message":"none"}]}}"#;
         cluster.kubectl(&format!("patch node sound --subresource status -p {condition}")).await?;
-        let troubles =
-            ["gpuwright/absent", "not an image", "Node misspelt: the label", "Node sound: NoDriver: none"];
+        let troubles = [
+            "gpuwright/absent",
+            "not an image",
+            "Labelling node locked failed",
+            "Node misspelt: the label",
+            "Node sound: NoDriver: none",
+        ];
         cluster.policy_says(POLICY, "notReady", &troubles).await?;
         cluster.policy_says("second", "ignored", &[POLICY]).await?;
         for trouble in troubles.into_iter().chain(["This policy is ignored"]) {
@@ -233,7 +264,7 @@ fn one_operator_leads_and_none_labels_while_nvidias_holds_its_lease() -> Result<
     with_operator_role(async |cluster| {
         let spec = json!({"holderIdentity": "theirs", "leaseDurationSeconds": 15, "renewTime": "2999-01-01T00:00:00.000000Z"});
         cluster.apply(&json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "53822513.nvidia.com"}, "spec": spec}).to_string()).await?;
-        cluster.set_policy(POLICY, json!({})).await?;
+        cluster.set_policy(POLICY, on_host_driver(json!({}))).await?;
         add_node(cluster, "gpu", json!({})).await?;
         let first = cluster.start_operator("first")?;
         has_event(cluster, "NVIDIA's operator (theirs)").await?;
@@ -272,7 +303,7 @@ fn one_operator_leads_and_none_labels_while_nvidias_holds_its_lease() -> Result<
 fn optional_every_published_policy_is_accepted_under_nvidias_crd_and_ours() -> Result<()> {
     with_operator_role(async |cluster| {
         let (_operator, mut count) = (cluster.start_operator("one")?, 0);
-        add_node(cluster, "gpu", json!({})).await?;
+        add_node(cluster, "gpu", operands::os("ubuntu", "24.04")).await?;
         for crd in [format!("{}/crds", gpuwright_testbed::chart()), std::env::var("NVIDIA_POLICY_CRD")?] {
             cluster.kubectl(&format!("replace -f {crd}")).await?;
             for path in std::fs::read_dir(std::env::var("NVIDIA_CLUSTER_POLICIES")?)?
@@ -290,11 +321,8 @@ fn optional_every_published_policy_is_accepted_under_nvidias_crd_and_ours() -> R
                     };
                 cluster.kubectl("delete clusterpolicies --all").await?;
                 cluster.apply(&manifest).await?;
-                settle_daemonsets(cluster).await?;
-                println!(
-                    "{path}: {}",
-                    cluster.policy_says(POLICY, "ready", &["Reconciled"]).await?["conditions"][2]["message"]
-                );
+                let status = cluster.policy_says(POLICY, "notReady", &["OperandNotReady"]).await?;
+                println!("{path}: {}", status["conditions"][2]["message"]);
                 count += 1;
             }
         }

@@ -66,6 +66,10 @@ impl Draft<'_> {
                 (*spec.peek("driver.enabled") == false).to_string(),
             ),
         ]);
+        variables.insert("DEFAULT_GPU_CLIENTS_NAMESPACE".to_owned(), settings.namespace.clone());
+        if spec.is_on("driver", true) {
+            variables.insert("GPUWRIGHT_DRIVER_READY_FILE".to_owned(), super::parts::READY_FILE.to_owned());
+        }
         for section in ["validator", "validator.driver", "gfd", "migManager", "devicePlugin"] {
             variables.extend(spec.variables(section, |name| AGENT_VARIABLES.contains(&name)));
         }
@@ -98,12 +102,6 @@ impl Draft<'_> {
             agent["nodeSelector"][MANAGED_LABEL] = json!("true");
         }
         let mps = self.pod("mps", BTreeMap::new());
-        if let Err(cause) = policy::check_reference(&settings.image) {
-            self.design
-                .problems
-                .push(format!("The agent's image is wrong, so its DaemonSets stay as they are: {cause}"));
-            return self.design.untouched.extend(["gpuwright-agent", "gpuwright-mps"].map(str::to_owned));
-        }
         // Replacing the MPS pod would break its clients, so that is left to a person.
         for (name, pod, rolls) in [("gpuwright-agent", agent, true), ("gpuwright-mps", mps, false)] {
             self.add(self.daemonset(name, pod, rolls));
@@ -147,7 +145,12 @@ impl Draft<'_> {
 pub(crate) fn sweeper(settings: &crate::Settings, name: &str, kubelet_root: &str) -> Value {
     let (spec, around) = (
         json!({"hostPaths": {"kubeletRootDir": kubelet_root}}),
-        super::Surroundings { settings, configmaps: BTreeMap::new(), only_managed_nodes: false },
+        super::Surroundings {
+            settings,
+            configmaps: BTreeMap::new(),
+            only_managed_nodes: false,
+            landscape: Default::default(),
+        },
     );
     let draft =
         Draft { spec: crate::spec::Spec::new(&spec), around: &around, design: super::Design::default() };

@@ -1,26 +1,38 @@
 //! The objects that a policy asks for. Pure.
 
 mod agent;
+mod dcgm;
+mod driver;
+mod driver_pod;
+mod parts;
+mod toolkit;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use agent::AGENT_VARIABLES;
 pub(crate) use agent::sweeper;
+pub(crate) use driver_pod::DRIVER_ACCOUNT;
 use serde_json::{Value, json};
 
-use crate::Settings;
+use crate::drivers::DriverPolicy;
 use crate::policy::{self, LabelPolicy};
 use crate::spec::Spec;
+use crate::{Landscape, Settings};
 
 /// On every operand and its pods, with the operand's name.
 pub(crate) const OPERAND_LABEL: &str = "gpuwright.dev/operand";
 
+/// On those that running pods depend on. They have no owner, so that they outlast the policy and the chart.
+pub(crate) const LASTING_LABEL: &str = "gpuwright.dev/lasting";
+
+/// On a driver DaemonSet, its platform. On its pods, the parts of their [`Revision`](crate::pod::Revision).
+pub(crate) const PLATFORM_ANNOTATION: &str = "gpuwright.dev/platform";
+pub(crate) const REVISION_LABEL: &str = "gpuwright.dev/revision";
+pub(crate) const CONFIG_LABEL: &str = "gpuwright.dev/driver-config";
+
 /// Sections whose images are checked, although the agent does their work.
 const REPLACED: [&str; 6] =
     ["devicePlugin", "gfd", "migManager", "validator", "vfioManager", "sandboxDevicePlugin"];
-
-/// These are on unless a policy says otherwise, and are left to the host.
-const NOT_DEPLOYED: [&str; 4] = ["driver", "toolkit", "dcgm", "dcgmExporter"];
 
 /// What the operands depend on, besides the policy.
 pub struct Surroundings<'a> {
@@ -29,6 +41,7 @@ pub struct Surroundings<'a> {
     pub configmaps: BTreeMap<String, BTreeSet<String>>,
     /// While NVIDIA's operator runs, we serve only the nodes that are handed to us.
     pub only_managed_nodes: bool,
+    pub landscape: Landscape,
 }
 
 #[derive(Debug, Default)]
@@ -43,6 +56,8 @@ pub struct Design {
     /// The operands that a problem keeps from being designed. If they exist, they stay.
     pub(crate) untouched: BTreeSet<String>,
     pub(crate) labels: LabelPolicy,
+    /// `None` where the drivers are not ours to touch.
+    pub(crate) drivers: Option<DriverPolicy>,
     pub(crate) wants_privileged_namespace: bool,
 }
 
@@ -56,26 +71,27 @@ struct Draft<'a> {
 pub fn design(spec: &Value, around: &Surroundings) -> Design {
     let mut draft = Draft { spec: Spec::new(spec), around, design: Design::default() };
     draft.add_agent();
+    draft.add_drivers();
+    draft.add_toolkit();
+    draft.add_dcgm();
     let Draft { spec, mut design, .. } = draft;
-    for section in REPLACED
-        .into_iter()
-        .chain(NOT_DEPLOYED)
-        .filter(|section| *spec.peek(&format!("{section}.enabled")) != false)
-    {
-        design.problems.extend(policy::image(&spec, section).err());
+    let is_on = |section: &&str| *spec.peek(&format!("{section}.enabled")) != false;
+    design
+        .problems
+        .extend(REPLACED.into_iter().filter(is_on).filter_map(|section| policy::image(&spec, section).err()));
+    design.problems.dedup();
+    if let Err(cause) = policy::check_reference(&around.settings.image) {
+        design
+            .problems
+            .push(format!("gpuwright's own image is wrong, so the DaemonSets stay as they are: {cause}"));
+        let daemonsets = design.objects.extract_if(.., |object| object["kind"] == "DaemonSet");
+        design
+            .untouched
+            .extend(daemonsets.filter_map(|it| it["metadata"]["name"].as_str().map(str::to_owned)));
     }
     (design.labels, design.wants_privileged_namespace) =
         (policy::for_labels(&spec), spec.is_on("psa", false));
-    let on_by_default = NOT_DEPLOYED
-        .into_iter()
-        .map(|section| format!("{section}.enabled"))
-        .filter(|path| spec.peek(path).is_null());
-    let ignored = spec
-        .unread()
-        .into_iter()
-        .chain(on_by_default.map(|path| format!("{path} (true if absent)")))
-        .collect();
-    Design { errors: spec.errors(), ignored, ..design }
+    Design { errors: spec.errors(), ignored: spec.unread(), ..design }
 }
 
 fn env(variables: BTreeMap<String, String>) -> Vec<Value> {
@@ -95,7 +111,8 @@ fn tidy(value: &mut Value) {
             fields.retain(|key, value| {
                 !(value.is_null()
                     || value.as_array().is_some_and(Vec::is_empty)
-                    || (key != "emptyDir" && value.as_object().is_some_and(serde_json::Map::is_empty)))
+                    || (!["emptyDir", "namespaceSelector"].contains(&key.as_str())
+                        && value.as_object().is_some_and(serde_json::Map::is_empty)))
             });
         }
         _ => {}
@@ -109,15 +126,17 @@ impl Draft<'_> {
         self.design.objects.push(object);
     }
 
+    /// The keys of the ConfigMap that the field at `path` names.
+    fn keys_of(&self, path: &str, name: &str) -> Result<BTreeSet<String>, String> {
+        let namespace = &self.around.settings.namespace;
+        let missing = || format!("spec.{path} names the ConfigMap {namespace}/{name}, which does not exist");
+        self.around.configmaps.get(name).cloned().ok_or_else(missing)
+    }
+
     /// The name at `path`, and a problem if there is no such ConfigMap.
     fn configmap(&mut self, path: &str) -> Option<String> {
-        let (name, namespace) = (self.spec.text(path)?, &self.around.settings.namespace);
-        let is_missing = !self.around.configmaps.contains_key(&name);
-        self.design
-            .problems
-            .extend(is_missing.then(|| {
-                format!("spec.{path} names the ConfigMap {namespace}/{name}, which does not exist")
-            }));
+        let name = self.spec.text(path)?;
+        self.design.problems.extend(self.keys_of(path, &name).err());
         Some(name)
     }
 

@@ -99,6 +99,7 @@ pub(super) struct State {
 impl State {
     pub fn pod_views(&self) -> Vec<PodView> {
         let view = |(name, pod): (&String, &Pod)| PodView {
+            is_ready: pod.stage == PodStage::Running,
             name: pod_name(name),
             uid: name.clone(),
             phase: match pod.stage {

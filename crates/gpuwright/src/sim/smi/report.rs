@@ -284,7 +284,7 @@ pub fn table(machine: &Machine, gpus: &Gpus) -> String {
         text += &rule('+', "-", "+");
     }
     let process = |gpu: &str, pid: &str, kind: &str, name: &str, memory: &str| {
-        wide(&format!("{gpu:>4} {pid:>10} {kind:>6}   {name:<50.50} {memory:>12}"))
+        wide(&format!("{gpu:>4} {pid:>10} {kind:>6}   {name:<49.49} {memory:>12}"))
     };
     text += &[
         "\n".to_owned(),

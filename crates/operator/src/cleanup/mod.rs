@@ -1,26 +1,24 @@
 //! Takes away what gpuwright added to a cluster, and nothing else.
 
+mod node;
+
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use gpuwright_api::client::{ClusterError, request};
-use gpuwright_api::{
-    ADDED_ANNOTATION, AGENT_MANAGER, CONFIGURED_CONDITION, DEPLOY_LABEL_PREFIX, DEPLOY_PAUSED, FENCE_TAINT,
-    HEALTHY_CONDITION, MIG_CONFIG_LABEL, OPERATOR_MANAGER, PRESENT_LABEL, REBOOT_LEASE_PREFIX,
-    STATE_ANNOTATION,
-};
+use gpuwright_api::{DRIVER_APP, OPERATOR_MANAGER, REBOOT_LEASE_PREFIX, TOOLKIT_APP};
 use gpuwright_model::join;
 use kube::api::{DeleteParams, DynamicObject, ListParams, Patch};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use self::node::{Driver, undo, was_written_by};
 use crate::Settings;
 use crate::controller::PSA_LABELS;
 use crate::kinds::{Kind, from_json, json_patch, patching, posting};
-use crate::labels::{self, Changes, DEFAULT_MIG_CONFIG};
 use crate::leader::OUR_LEASE;
-use crate::operands::OPERAND_LABEL;
+use crate::operands::{DRIVER_ACCOUNT, LASTING_LABEL, OPERAND_LABEL};
 use crate::world::whole;
 
 /// On the Deployment or DaemonSets that the chart makes itself, and on their pods.
@@ -33,77 +31,12 @@ pub struct Cleanup {
     pub settings: Settings,
     pub kubelet_root: String,
     pub dry_run: bool,
+    /// And the toolkit.
+    pub removes_driver: bool,
     /// Do nothing, rather than fail, while gpuwright is installed.
     pub if_uninstalled: bool,
     /// For pods to end, and again for the nodes to be cleared.
     pub patience: Duration,
-}
-
-fn was_written_by(object: &Value, manager: &str, label: &str) -> bool {
-    let entries = object["metadata"]["managedFields"].as_array().into_iter().flatten();
-    entries
-        .filter(|entry| entry["manager"] == manager)
-        .any(|entry| entry["fieldsV1"]["f:metadata"]["f:labels"].get(format!("f:{label}")).is_some())
-}
-
-/// A label goes if we added it and it still says what we said.
-fn label_changes(node: &Value) -> Changes {
-    let added = labels::added(node["metadata"]["annotations"][ADDED_ANNOTATION].as_str());
-    let change = |(key, value): (&String, &Value)| {
-        let (value, is_the_agents) = (value.as_str()?, was_written_by(node, AGENT_MANAGER, key));
-        let goes = match key.as_str() {
-            MIG_CONFIG_LABEL => {
-                added.contains(key)
-                    && value == DEFAULT_MIG_CONFIG
-                    && was_written_by(node, OPERATOR_MANAGER, key)
-            }
-            PRESENT_LABEL => added.contains(key),
-            _ if !key.starts_with(DEPLOY_LABEL_PREFIX) => is_the_agents,
-            _ if added.contains(key) => value == "true" || value.starts_with("paused-for-"),
-            _ => {
-                return (value == DEPLOY_PAUSED && is_the_agents)
-                    .then(|| (key.clone(), Some("true".to_owned())));
-            }
-        };
-        goes.then(|| (key.clone(), None))
-    };
-    node["metadata"]["labels"].as_object().into_iter().flatten().filter_map(change).collect()
-}
-
-/// A JSON patch for the Node, and the conditions to remove.
-fn undo(node: &Value) -> (Vec<Value>, Vec<&'static str>) {
-    let seen = |field: &'static str| move |key: &str| node["metadata"][field][key].as_str();
-    let annotations = [ADDED_ANNOTATION, STATE_ANNOTATION, gpuwright_api::MIG_MAPPING_ANNOTATION]
-        .into_iter()
-        .filter(|key| {
-            seen("annotations")(key).is_some()
-                && (key.starts_with(gpuwright_api::OUR_PREFIX)
-                    || was_written_by(node, AGENT_MANAGER, gpuwright_api::FAKE_LABEL))
-        })
-        .map(|key| (key.to_owned(), None))
-        .collect();
-    let mut patch = [
-        labels::guarded("labels", &label_changes(node), seen("labels")),
-        labels::guarded("annotations", &annotations, seen("annotations")),
-    ]
-    .concat();
-    if let Some(position) =
-        node["spec"]["taints"].as_array().into_iter().flatten().position(|taint| taint["key"] == FENCE_TAINT)
-    {
-        let path = format!("/spec/taints/{position}");
-        patch.extend([
-            json!({"op": "test", "path": format!("{path}/key"), "value": FENCE_TAINT}),
-            json!({"op": "remove", "path": path}),
-        ]);
-    }
-    let has = |kind: &&str| {
-        node["status"]["conditions"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .any(|condition| condition["type"] == *kind)
-    };
-    (patch, [CONFIGURED_CONDITION, HEALTHY_CONDITION].into_iter().filter(has).collect())
 }
 
 struct Run<'a> {
@@ -131,16 +64,35 @@ pub async fn cleanup(client: &Client, wish: &Cleanup, say: &dyn Fn(&str)) -> Res
         return Ok(());
     }
     run.wait_for_pods(CHART_LABEL).await?;
+    let has_pods = |daemonset: &DynamicObject| daemonset.data["status"]["desiredNumberScheduled"] != 0;
+    let keeps_driver =
+        !wish.removes_driver && run.list(Kind::DaemonSet, LASTING_LABEL).await?.iter().any(has_pods);
+    let going =
+        if keeps_driver { format!("{OPERAND_LABEL},!{LASTING_LABEL}") } else { OPERAND_LABEL.to_owned() };
     for kind in Kind::OPERANDS {
-        run.delete_all(kind, OPERAND_LABEL, |_| true).await?;
+        run.delete_all(kind, &going, |_| true).await?;
     }
     // An agent writes to its Node until it has ended.
-    run.wait_for_pods(OPERAND_LABEL).await?;
+    run.wait_for_pods(&going).await?;
     let swept = run.sweep_hosts().await;
-    run.clean_nodes().await?;
+    let theirs =
+        run.list(Kind::DaemonSet, &format!("app in ({DRIVER_APP},{TOOLKIT_APP}),!{OPERAND_LABEL}")).await?;
+    let driver = match (keeps_driver, theirs.is_empty()) {
+        (true, _) => Driver::Stays,
+        (false, false) => Driver::IsNvidias,
+        (false, true) => Driver::Goes,
+    };
+    run.clean_nodes(driver).await?;
+    if keeps_driver {
+        say(
+            "Leaving the driver and the container toolkit, on which running pods depend; --driver removes them",
+        );
+    } else {
+        run.delete_driver_account().await?;
+    }
     run.delete_all(Kind::Lease, "", |name| name == OUR_LEASE || name.starts_with(REBOOT_LEASE_PREFIX))
         .await?;
-    run.close_namespace().await.and(swept)
+    if keeps_driver { swept } else { run.close_namespace().await.and(swept) }
 }
 
 impl Run<'_> {
@@ -178,9 +130,28 @@ impl Run<'_> {
         selector: &str,
         is_meant: impl Fn(&str) -> bool,
     ) -> Result<(), ClusterError> {
-        for name in self.list(kind, selector).await?.iter().map(ResourceExt::name_any) {
+        let listed = match self.list(kind, selector).await {
+            Err(error) if error.status == Some(404) => return Ok(()),
+            listed => listed?,
+        };
+        for name in listed.iter().map(ResourceExt::name_any) {
             if is_meant(&name) && self.tell(&format!("{kind:?} {name}")) {
                 self.delete(kind, &name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Helm leaves it, since the driver's pods need it after a reboot.
+    async fn delete_driver_account(&self) -> Result<(), ClusterError> {
+        for kind in [Kind::ClusterRoleBinding, Kind::ClusterRole, Kind::ServiceAccount] {
+            let found = request(
+                &format!("Reading {kind:?} {DRIVER_ACCOUNT}"),
+                self.api(kind).get_opt(DRIVER_ACCOUNT),
+            )
+            .await?;
+            if found.is_some() && self.tell(&format!("{kind:?} {DRIVER_ACCOUNT}")) {
+                self.delete(kind, DRIVER_ACCOUNT).await?;
             }
         }
         Ok(())
@@ -248,11 +219,12 @@ impl Run<'_> {
         self.wait(is_done).await.and(self.delete(Kind::DaemonSet, SWEEPER).await)
     }
 
-    async fn clean_nodes(&self) -> Result<(), ClusterError> {
+    async fn clean_nodes(&self, driver: Driver) -> Result<(), ClusterError> {
         let (api, mut page, mut outcome) = (self.api(Kind::Node), ListParams::default().limit(100), Ok(()));
         loop {
             let nodes = request("Listing the nodes", api.list(&page)).await?;
-            let results = stream::iter(nodes.items).map(|node| self.clean_node(node)).buffer_unordered(16);
+            let results =
+                stream::iter(nodes.items).map(|node| self.clean_node(node, driver)).buffer_unordered(16);
             outcome = results.fold(outcome, async |outcome, result| outcome.and(result)).await;
             match nodes.metadata.continue_.filter(|token| !token.is_empty()) {
                 Some(token) => page = page.continue_token(&token),
@@ -261,9 +233,9 @@ impl Run<'_> {
         }
     }
 
-    async fn clean_node(&self, node: DynamicObject) -> Result<(), ClusterError> {
+    async fn clean_node(&self, node: DynamicObject, driver: Driver) -> Result<(), ClusterError> {
         let (api, name) = (self.api(Kind::Node), node.name_any());
-        let (doing, (patch, conditions)) = (format!("Cleaning node {name}"), undo(&whole(node)));
+        let (doing, (patch, conditions)) = (format!("Cleaning node {name}"), undo(&whole(node), driver));
         if patch.len() + conditions.len() == 0
             || !self.tell(&format!("our labels, annotations, taint and conditions from node {name}"))
         {

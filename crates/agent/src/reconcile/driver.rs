@@ -1,0 +1,55 @@
+//! The steps of a pass that follow the pods of the driver and the container toolkit.
+
+use gpuwright_api::{DEPLOY_LABEL_PREFIX, Reason, TOOLKIT_APP};
+
+use super::{Agent, Assessment};
+use crate::report::Finding;
+use crate::{NodeView, PodView};
+
+/// Stands for the boot in which a layout was last seen, once its driver has been recalled. A new driver loses what
+/// a reboot loses.
+pub(super) const EARLIER_BOOT: &str = "";
+
+impl Agent {
+    /// Until the toolkit has set up the runtime, a container would start without its devices.
+    pub(super) fn await_toolkit(&mut self, node: Option<&NodeView>, pods: &[PodView]) -> Option<Finding> {
+        let label = node?.label(&format!("{DEPLOY_LABEL_PREFIX}container-toolkit"));
+        let is_due = self.orders.policy.has_toolkit
+            && self.orders.is_for_containers()
+            && !self.settings.simulated
+            && label.is_none_or(|value| value == "true");
+        // Our own pod is always there, so none at all means that they have not been listed.
+        if !is_due || pods.is_empty() {
+            return None;
+        }
+        // A kubelet's restart makes every pod unready for a moment, and undoes nothing.
+        let has_done_its_work = |pod: &&PodView| {
+            pod.app.as_deref() == Some(TOOLKIT_APP)
+                && !pod.deleting
+                && (pod.is_ready || self.toolkit_pod.as_ref() == Some(&pod.uid))
+        };
+        self.toolkit_pod = pods.iter().find(has_done_its_work).map(|pod| pod.uid.clone());
+        let text = format!("Free devices are offered once the pod {TOOLKIT_APP} on this node is ready");
+        self.toolkit_pod.is_none().then(|| Finding::new(Reason::WaitingForToolkit, text))
+    }
+
+    /// NVIDIA's driver manager unbinds every GPU, so no VM may have one, and nobody may be about to get one.
+    pub(super) fn has_devices_out(&self, now: &Assessment) -> bool {
+        self.orders.is_for_vms()
+            || self.provision.is_stopping_mps()
+            || now.traffic.findings.iter().any(|finding| finding.reason == Reason::WaitingForHolder)
+            || self.plugin.as_ref().is_some_and(|plugin| !plugin.ledger().exposed().is_empty())
+    }
+
+    /// Lets a driver pod go on with replacing the driver, if it has asked and nothing of ours is in the way.
+    pub(super) async fn yield_driver(&mut self, has_devices_out: bool) {
+        let is_recalled = self.hardware.is_recalled();
+        if is_recalled && self.journal.get().reached.values().any(|reached| reached.boot_id != EARLIER_BOOT) {
+            let forget = self.journal.update(|saved| {
+                saved.reached.values_mut().for_each(|reached| reached.boot_id = EARLIER_BOOT.to_owned());
+            });
+            drop(forget.await.inspect_err(|cause| tracing::warn!("layouts may not come back: {cause}")));
+        }
+        self.seams.gpus.stand_clear(is_recalled && !has_devices_out && !self.hardware.is_working());
+    }
+}

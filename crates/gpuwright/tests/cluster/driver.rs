@@ -1,0 +1,233 @@
+//! The driver, the toolkit and the exporter on real nodes, with stand-ins for NVIDIA's images.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use futures::StreamExt;
+use gpuwright_api::UPGRADE_STATE_LABEL;
+use kube::ResourceExt;
+use kube::runtime::{WatchStreamExt, watcher};
+use serde_json::Value;
+
+use super::chart::{containers, offers, values};
+use super::operator::POLICY;
+use super::*;
+
+const VERSIONS: [&str; 2] = ["580.126.16", "595.91.07"];
+const SLICE: &str = "nvidia.com/mig-1g.24gb";
+const DRIVERS: &str = "-n gpuwright -l app=nvidia-driver-daemonset";
+const LASTING: &str = "-n gpuwright -l gpuwright.dev/lasting";
+
+/// Those of a user on RKE2, and a probe that does not wait a minute for a build.
+fn rke2_values() -> Value {
+    let env = |pairs: &[(&str, &str)]| {
+        pairs.iter().map(|(name, value)| json!({"name": name, "value": value})).collect::<Value>()
+    };
+    json!({
+        "driver": {"enabled": true, "version": VERSIONS[0], "startupProbe": {"initialDelaySeconds": 1, "periodSeconds": 1}},
+        "mig": {"strategy": "mixed"},
+        "migManager": {"env": env(&[("WITH_REBOOT", "true")])},
+        "toolkit": {"enabled": true, "env": env(&[
+            ("CONTAINERD_CONFIG", "/var/lib/rancher/rke2/agent/etc/containerd/config.toml.tmpl"),
+            ("CONTAINERD_SOCKET", "/run/k3s/containerd/containerd.sock"),
+            ("CONTAINERD_RUNTIME_CLASS", "nvidia"),
+            ("CONTAINERD_SET_AS_DEFAULT", "true"),
+        ])},
+        "psp": {"enabled": true},
+        "validator": {"driver": {"env": env(&[("DISABLE_DEV_CHAR_SYMLINK_CREATION", "true")])}},
+        "daemonsets": {"tolerations": [{"operator": "Exists"}]},
+    })
+}
+
+async fn load_images(cluster: &Cluster, drivers: &[String]) -> Result<()> {
+    cluster.load_image(&library()).await?;
+    let others = [
+        "cloud-native/k8s-driver-manager:v0.12.0",
+        "k8s/container-toolkit:v1.20.0",
+        "k8s/dcgm-exporter:4.6.0-4.8.3-distroless",
+    ];
+    for name in drivers.iter().map(|tag| format!("driver:{tag}")).chain(others.map(str::to_owned)) {
+        cluster.load_stand_in(&format!("nvcr.io/nvidia/{name}")).await?;
+    }
+    Ok(())
+}
+
+async fn run_slices(cluster: &Cluster, replicas: u32) -> Result<()> {
+    // The stand-in for the driver manager knows a pod that uses the driver by this variable.
+    let script = "trap exit TERM; NVIDIA_VISIBLE_DEVICES=MIG sleep inf & wait";
+    let container = json!({"name": "c", "image": "localhost/busybox:1", "command": ["sh", "-c", script], "resources": {"limits": {SLICE: 1}}});
+    let template = json!({"metadata": {"labels": {"app": "train"}}, "spec": {"containers": [container]}});
+    let spec =
+        json!({"replicas": replicas, "selector": {"matchLabels": {"app": "train"}}, "template": template});
+    cluster.apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "train"}, "spec": spec}).to_string()).await?;
+    cluster.kubectl("rollout status deployment/train --timeout 90s").await.map(drop)
+}
+
+async fn has_driver(cluster: &Cluster, node: &str, version: &str) -> Result<()> {
+    let is_done = |node: &gpuwright_agent::NodeView| {
+        node.label("nvidia.com/cuda.driver-version.full") == Some(version)
+            && node.label(UPGRADE_STATE_LABEL) == Some("upgrade-done")
+    };
+    cluster.named_until(node, version, is_done).await.map(drop)
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn one_install_goes_from_no_driver_to_mig_pods_and_an_upgrade_rolls_while_the_operator_is_killed()
+-> Result<()> {
+    const NODES: [(&str, (&str, &str), &str, &str); 3] = [
+        ("node-1", ("ubuntu", "24.04"), "all-1g.24gb", "mig-1g.24gb=4"),
+        ("node-2", ("ubuntu", "24.04"), "all-2g.48gb", "mig-2g.48gb=2"),
+        ("node-3", ("rhel", "9.4"), "all-1g.24gb", "mig-1g.24gb=4"),
+    ];
+    on_nodes(3, async |cluster| {
+        let tags: Vec<_> = VERSIONS
+            .iter()
+            .flat_map(|version| ["ubuntu24.04", "rhel9"].map(|os| format!("{version}-{os}")))
+            .collect();
+        load_images(cluster, &tags).await?;
+        let mut machines = Vec::new();
+        for (number, (node, os, config, _)) in (1..).zip(NODES) {
+            machines.push(cluster.fit_bare_gpus(number, "rtx-pro-6000-max-q", os).await?);
+            cluster.relabel(node, json!({"nvidia.com/mig.config": config})).await?;
+        }
+        let mut given = rke2_values();
+        cluster
+            .helm(&format!("install gpuwright CHART --create-namespace {}", values(cluster, &given)?))
+            .await?;
+        for (node, _, _, offer) in NODES {
+            offers(cluster, node, offer).await?;
+        }
+        run_slices(cluster, 6).await?;
+        cluster.policy_says(POLICY, "ready", &["all 3 GPU nodes"]).await?;
+        let images = format!(
+            "get pods {DRIVERS} --sort-by .spec.nodeName -o jsonpath={{.items[*].spec.containers[*].image}}"
+        );
+        assert_eq!(
+            cluster.kubectl(&images).await?,
+            [0, 0, 1].map(|tag| format!("nvcr.io/nvidia/driver:{}", tags[tag])).join(" ")
+        );
+
+        // What the exporter sees follows the layout.
+        let exporter =
+            "-n gpuwright get pods -l app=nvidia-dcgm-exporter --field-selector spec.nodeName=node-2 -o name";
+        let before = cluster.kubectl(exporter).await?;
+        cluster.relabel("node-2", json!({"nvidia.com/mig.config": "all-4g.96gb"})).await?;
+        offers(cluster, "node-2", "mig-4g.96gb=1").await?;
+        assert!(
+            cluster
+                .on_nth_node(2, "cat /run/cdi/management.nvidia.com-gpu.yaml")
+                .await?
+                .contains("INSTANCES=1")
+        );
+        cluster
+            .until("a new exporter", async || {
+                Ok((!cluster.kubectl(exporter).await?.contains(&before)).then_some(()))
+            })
+            .await?;
+        // This one has only the agent's memory to come back by.
+        cluster.relabel("node-2", json!({"nvidia.com/mig.config": null})).await?;
+        let all_layouts =
+            || machines.iter().map(|machine| machine.with(layouts)).collect::<Result<Vec<_>, _>>();
+        let laid_out = all_layouts()?;
+
+        // In a pod, the kubelet would wait longer after each death.
+        let own = "-n gpuwright get deployment gpuwright-operator -o jsonpath={..env[?(@.name=='GPUWRIGHT_AGENT_POD')].value}";
+        let settings = cluster.kubectl(own).await?;
+        cluster.sign_in("gpuwright", "gpuwright-operator").await?;
+        let start =
+            || cluster.start("gpuwright", &["operator", "--identity", "one", "--agent-pod", &settings], &[]);
+        cluster.kubectl("create poddisruptionbudget train --selector app=train --min-available 6").await?;
+        (given["driver"]["version"], given["operator"]["replicas"]) = (json!(VERSIONS[1]), json!(0));
+        let states = RefCell::new(BTreeMap::new());
+        let chaos = async {
+            let (mut operator, mut random) = (start()?, fastrand::Rng::with_seed(8));
+            let mut nodes =
+                std::pin::pin!(watcher(cluster.nodes(), watcher::Config::default()).applied_objects());
+            while let Some(node) = nodes.next().await.transpose()? {
+                let state = (
+                    node.labels()[UPGRADE_STATE_LABEL].clone(),
+                    node.spec.as_ref().unwrap().unschedulable == Some(true),
+                );
+                let is_news = states.borrow_mut().insert(node.name_any(), state.clone()) != Some(state);
+                let is_out = |(state, is_cordoned): &&(String, bool)| {
+                    *is_cordoned || !["upgrade-required", "upgrade-done"].contains(&state.as_str())
+                };
+                assert!(states.borrow().values().filter(is_out).count() <= 1, "{states:?}");
+                if is_news && random.bool() {
+                    operator.kill().await?;
+                    operator = start()?;
+                }
+            }
+            anyhow::bail!("the watch ended")
+        };
+        let upgrade = async {
+            cluster.helm(&format!("upgrade gpuwright CHART {}", values(cluster, &given)?)).await?;
+            cluster
+                .policy_says(POLICY, "notReady", &["Evicting pod default/train", "disruption budget"])
+                .await?;
+            cluster.kubectl("delete poddisruptionbudget train").await?;
+            for (node, ..) in NODES {
+                has_driver(cluster, node, VERSIONS[1]).await?;
+            }
+            cluster.policy_says(POLICY, "ready", &[]).await
+        };
+        tokio::select! {
+            outcome = chaos => return outcome,
+            outcome = upgrade => outcome?,
+        };
+        run_slices(cluster, 6).await?;
+        assert_eq!(all_layouts()?, laid_out);
+        for number in 1..=3 {
+            let node = cluster.kubectl(&format!("get node node-{number} -o json")).await?;
+            assert!(!node.contains("paused-for") && !node.contains("unschedulable"), "{node}");
+            assert_eq!(cluster.on_nth_node(number, "cat /var/log/faults").await?, "");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn a_driver_pod_restarts_under_running_pods_and_outlasts_the_chart_until_cleanup_is_told_to_remove_it()
+-> Result<()> {
+    on_nodes(1, async |cluster| {
+        load_images(cluster, &[format!("{}-ubuntu24.04", VERSIONS[0])]).await?;
+        cluster.fit_bare_gpus(1, "rtx-pro-6000-max-q", ("ubuntu", "24.04")).await?;
+        cluster.label("nvidia.com/mig.config", Some("all-1g.24gb")).await?;
+        let (mut given, bare) = (rke2_values(), cluster.view_of("node-1").await?.labels);
+        given["dcgmExporter"]["enabled"] = json!(false);
+        cluster
+            .helm(&format!("install gpuwright CHART --create-namespace {}", values(cluster, &given)?))
+            .await?;
+        expect(cluster, Reason::WaitingForDriver, &["nvidia-driver-daemonset"]).await?;
+        assert_eq!(cluster.reports(Reason::WaitingForToolkit).await?.count(SLICE), 0);
+        run_slices(cluster, 1).await?;
+        let (train, driver) = (containers(cluster, "").await?, containers(cluster, DRIVERS).await?);
+
+        cluster.kubectl("annotate node node-1 nvidia.com/gpu-driver-upgrade-requested=true").await?;
+        cluster.node_until("the devices to go", |node| node.count(SLICE) <= 1).await?;
+        has_driver(cluster, "node-1", VERSIONS[0]).await?;
+        offers(cluster, "node-1", "mig-1g.24gb=4").await?;
+        assert_ne!(containers(cluster, DRIVERS).await?, driver);
+
+        let lasting = containers(cluster, LASTING).await?;
+        cluster.helm("uninstall gpuwright").await?;
+        assert_eq!((containers(cluster, "").await?, containers(cluster, LASTING).await?), (train, lasting));
+        // Its pod can also come back with nothing of ours left to wait for.
+        cluster.kubectl(&format!("delete pods {DRIVERS}")).await?;
+        cluster
+            .kubectl(&format!("wait pods {DRIVERS} --for create --for condition=Ready --timeout 90s"))
+            .await?;
+        assert_eq!(cluster.on_node("cat /var/log/faults").await?, "");
+
+        let admin = cluster.path("kubeconfig").display().to_string();
+        let cleanup = cluster.start("gpuwright", &["cleanup", "--driver", "--kubeconfig", &admin], &[])?;
+        cleanup.logs("Removing ServiceAccount gpuwright-driver").await?;
+        assert_eq!(cluster.kubectl("-n gpuwright get daemonsets,runtimeclasses,pods -o name").await?, "");
+        let mut left = cluster.view_of("node-1").await?.labels;
+        left.retain(|key, _| !bare.contains_key(key));
+        assert_eq!(left, BTreeMap::new());
+        Ok(())
+    })
+}

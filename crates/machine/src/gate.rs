@@ -1,0 +1,100 @@
+//! Shares the driver with the container that installs it.
+//!
+//! That container's probe writes a file once the driver works, and whoever wants to replace the driver removes it.
+//! Users of the driver lock first and then look for the file; the replacer removes the file and then waits for the
+//! lock. So neither can miss the other, and a user that has died holds nothing up.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+
+use crate::Roots;
+
+pub struct DriverGate {
+    roots: Roots,
+    ready_file: PathBuf,
+    lock_file: PathBuf,
+    held: Mutex<Option<File>>,
+}
+
+impl DriverGate {
+    pub fn new(roots: Roots, ready_file: PathBuf, lock_file: PathBuf) -> Self {
+        Self { roots, ready_file, lock_file, held: Mutex::default() }
+    }
+
+    /// A driver of the host's own is nobody's to replace.
+    pub fn host_has_driver(&self) -> bool {
+        self.roots.library().is_some() && !self.roots.is_from_container()
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.ready_file.exists() || self.host_has_driver()
+    }
+
+    fn open_lock(&self) -> io::Result<File> {
+        self.lock_file.parent().map(fs::create_dir_all).transpose()?;
+        File::options().append(true).create(true).open(&self.lock_file)
+    }
+
+    /// Returns whether the lock is ours now.
+    pub(crate) fn hold(&self) -> io::Result<bool> {
+        let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        if held.is_none() {
+            let file = self.open_lock()?;
+            *held = is_taken(file.try_lock_shared())?.then_some(file);
+        }
+        Ok(held.is_some())
+    }
+
+    pub(crate) fn release(&self) {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner).take();
+    }
+
+    /// Whether the driver may be used. If so, it stays until [`release`](Self::release).
+    pub(crate) fn enter(&self) -> io::Result<bool> {
+        Ok(self.is_open() && self.hold()? && self.is_open())
+    }
+
+    /// Asks all users to let go, and returns whether they have.
+    pub fn recall(&self) -> io::Result<bool> {
+        fs::remove_file(&self.ready_file)
+            .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+        is_taken(self.open_lock()?.try_lock())
+    }
+}
+
+fn is_taken(attempt: Result<(), TryLockError>) -> io::Result<bool> {
+    match attempt {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recall_shuts_users_out_and_waits_for_those_inside_but_never_for_a_driver_of_the_host() {
+        let host = tempfile::tempdir().unwrap();
+        let (ready, lock) = (host.path().join("ready"), host.path().join("run/driver.lock"));
+        let [user, replacer] =
+            [(); 2].map(|()| DriverGate::new(Roots::at(host.path()), ready.clone(), lock.clone()));
+        let install = |root: &str| {
+            let folder = host.path().join(root).join("usr/lib64");
+            fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join(Roots::LIBRARY), "")).unwrap();
+        };
+        install("run/nvidia/driver");
+        assert!(!user.enter().unwrap(), "its files are there before it works");
+
+        fs::write(&ready, "").unwrap();
+        assert!(user.enter().unwrap() && !replacer.recall().unwrap() && !user.enter().unwrap());
+        user.release();
+        assert!(!user.enter().unwrap() && replacer.recall().unwrap());
+
+        install("");
+        assert!(replacer.host_has_driver() && user.enter().unwrap());
+    }
+}

@@ -1,0 +1,128 @@
+//! What decides which driver image a node needs, and how its toolkit is set up.
+
+use gpuwright_api::{DRIVER_APP, KERNEL_FACT, NFD_PREFIX, OS_FACT, OS_VERSION_FACT, OUR_PREFIX};
+use serde_json::json;
+
+use crate::Node;
+use crate::apply::digest;
+
+/// A name must fit in a label.
+const LONGEST_NAME: usize = 63;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Runtime {
+    #[default]
+    Containerd,
+    Crio,
+    Docker,
+}
+
+impl Runtime {
+    pub(crate) fn of(version: &str) -> Option<Self> {
+        let known = [("containerd", Self::Containerd), ("cri-o", Self::Crio), ("docker", Self::Docker)];
+        known.into_iter().find(|(start, _)| version.starts_with(start)).map(|(_, runtime)| runtime)
+    }
+
+    /// As the toolkit spells it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Containerd => "containerd",
+            Self::Crio => "crio",
+            Self::Docker => "docker",
+        }
+    }
+}
+
+/// The nodes that one driver DaemonSet serves have this in common.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Platform {
+    /// Such as `rhel`.
+    pub distribution: String,
+    /// The ending of an image's tag, such as `rhel9`.
+    pub os: String,
+    /// Only for a precompiled driver.
+    pub kernel: Option<String>,
+}
+
+impl Platform {
+    /// The error ends a sentence about the node.
+    pub(crate) fn of(node: &Node, with_kernel: bool) -> Result<Self, String> {
+        let fact = |name: &str| {
+            node.fact(name).ok_or_else(|| {
+                format!("it gets no driver without the label {NFD_PREFIX}{name} or {OUR_PREFIX}{name}")
+            })
+        };
+        let (distribution, version) = (fact(OS_FACT)?, fact(OS_VERSION_FACT)?);
+        let has_one_image_per_major = ["rhel", "rocky", "ol"].contains(&distribution);
+        let version =
+            version.split_once('.').filter(|_| has_one_image_per_major).map_or(version, |(major, _)| major);
+        Ok(Self {
+            distribution: distribution.to_owned(),
+            os: format!("{distribution}{version}"),
+            kernel: with_kernel.then(|| fact(KERNEL_FACT)).transpose()?.map(str::to_owned),
+        })
+    }
+
+    /// What follows the driver's version in an image's tag.
+    pub(crate) fn tag(&self) -> String {
+        self.kernel.as_ref().map_or(self.os.clone(), |kernel| format!("{kernel}-{}", self.os))
+    }
+
+    /// For a precompiled driver this is the name that NVIDIA's operator gives.
+    pub(crate) fn daemonset(&self) -> String {
+        let without_architecture = |kernel: &String| {
+            let words = ["x86_64_64k", "x86_64", "aarch64_64k", "aarch64"];
+            let kernel = words.iter().fold(kernel.clone(), |kernel, word| kernel.replace(word, ""));
+            format!("-{}", kernel.trim_end_matches(['.', '_']))
+        };
+        let kernel = self.kernel.as_ref().map(without_architecture).unwrap_or_default();
+        let name = format!("{DRIVER_APP}{kernel}-{}", self.os).replace('_', ".").to_lowercase();
+        let is_sound = |part: &str| !part.is_empty() && !part.starts_with('-') && !part.ends_with('-');
+        if name.len() <= LONGEST_NAME && name.split('.').all(is_sound) {
+            return name;
+        }
+        let start: String = name.replace('.', "-").chars().take(LONGEST_NAME - 9).collect();
+        format!("{start}-{}", &digest(&json!(self.tag()))[..8])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_platform_has_its_tag_and_a_legal_name() {
+        for (facts, tag, name) in [
+            ("ubuntu 24.04", "ubuntu24.04", "ubuntu24.04"),
+            ("rhel 9.4", "rhel9", "rhel9"),
+            ("sles 15.6", "sles15.6", "sles15.6"),
+            (
+                "ubuntu 24.04 6.8.0-106-generic",
+                "6.8.0-106-generic-ubuntu24.04",
+                "6.8.0-106-generic-ubuntu24.04",
+            ),
+            (
+                "rocky 9.4 5.14.0-427.el9_4.x86_64",
+                "5.14.0-427.el9_4.x86_64-rocky9",
+                "5.14.0-427.el9.4-rocky9",
+            ),
+            ("ol 9 5.1-_A", "5.1-_A-ol9", "5-1--a-ol9-"),
+            (
+                "ol 9 6.1.0-with-a-very-long-name-of-its-own-1",
+                "6.1.0-with-a-very-long-name-of-its-own-1-ol9",
+                "6-1-0-with-a-very-long-name-of-",
+            ),
+        ] {
+            let keys = [OS_FACT, OS_VERSION_FACT, KERNEL_FACT].map(|name| format!("{OUR_PREFIX}{name}"));
+            let node = Node {
+                labels: keys.into_iter().zip(facts.split(' ').map(str::to_owned)).collect(),
+                ..Node::default()
+            };
+            let platform = Platform::of(&node, node.labels.len() == 3).unwrap();
+            let ending = platform.daemonset().replace("nvidia-driver-daemonset-", "");
+            let without_digest = &ending[..ending.len() - if name.ends_with('-') { 8 } else { 0 }];
+            assert_eq!((platform.tag().as_str(), without_digest), (tag, name));
+            assert!(platform.daemonset().len() <= LONGEST_NAME);
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! The state machine on a model of a cluster. Nothing is kept between steps, as if the operator died after each.
+
+use serde_json::{Value, json};
+
+use super::State::*;
+use super::*;
+use crate::spec::Spec;
+
+fn policy(mut fields: Value) -> UpgradePolicy {
+    fields["autoUpgrade"] = json!(true);
+    UpgradePolicy::read(&Spec::new(&json!({"driver": {"upgradePolicy": fields}}))).unwrap()
+}
+
+fn driver(uid: &str, is_current: bool) -> Option<Driver> {
+    Some(Driver { uid: uid.to_owned(), is_current, hands_over: is_current, restarts: 0, unready: None })
+}
+
+/// `traits` has any of `gpu`, `job`, `bare`, `daemon`, `scratch`, `skips` and `budgeted`.
+fn pod(traits: &str) -> Workload {
+    let has = |word| traits.contains(word);
+    let owners = (!has("bare"))
+        .then(|| json!([{"controller": true, "kind": if has("daemon") { "DaemonSet" } else { "Job" }}]));
+    let metadata = json!({"namespace": "ml", "name": traits, "uid": traits, "ownerReferences": owners, "labels": {gpuwright_api::DRAIN_SKIP_LABEL: has("skips").to_string()}});
+    let limits = json!({"nvidia.com/mig-1g.5gb": if has("gpu") { "1" } else { "0" }});
+    let spec = json!({"initContainers": [{"resources": {"limits": limits}}], "volumes": [{"emptyDir": has("scratch").then(|| json!({}))}]});
+    Workload::of(&json!({"metadata": metadata, "spec": spec})).unwrap()
+}
+
+#[derive(Default)]
+struct Model {
+    node: Subject,
+    pods: Vec<Workload>,
+    /// What its next driver pod is like.
+    successor: Option<Driver>,
+    replaced: u32,
+    visited: Vec<State>,
+}
+
+impl Model {
+    fn outdated(pods: &[&str]) -> Self {
+        let node = Subject { driver: driver("old", false), ..Subject::default() };
+        Self {
+            node,
+            pods: pods.iter().map(|traits| pod(traits)).collect(),
+            successor: driver("new", true),
+            ..Self::default()
+        }
+    }
+
+    fn step(&mut self, policy: &UpgradePolicy, is_admitted: bool, now: i64) {
+        let turn = Turn { policy, node: &self.node, is_admitted, pods: None, now };
+        let step = match turn.step() {
+            Step::List(selector) => {
+                let picked: Vec<_> =
+                    self.pods.iter().filter(|pod| pod.uid.contains(&selector)).cloned().collect();
+                Turn { pods: Some(&picked), ..turn }.step()
+            }
+            step => step,
+        };
+        match step {
+            Step::Mark(marks) => {
+                self.visited.extend(marks.state);
+                self.node.marks = marks;
+            }
+            Step::Evict(pods) => {
+                assert!(self.node.marks.is_cordoned);
+                self.pods.retain(|pod| !pods.contains(pod) || pod.uid.contains("budgeted"));
+                self.pods.iter_mut().for_each(|pod| {
+                    pod.refusal = pods.contains(pod).then(|| "its budget refuses".to_owned())
+                });
+            }
+            Step::ReplaceDriver => {
+                assert!(self.node.marks.is_cordoned);
+                (self.node.driver, self.replaced) = (self.successor.clone(), self.replaced + 1);
+            }
+            Step::Stay(_) | Step::List(_) => {}
+        }
+    }
+
+    /// Takes a step each second, and returns the state with the cause of a failure.
+    fn run(&mut self, policy: &UpgradePolicy, seconds: std::ops::Range<i64>) -> (State, String) {
+        seconds.for_each(|now| self.step(policy, true, now));
+        let marks = &self.node.marks;
+        (
+            marks.state.unwrap(),
+            marks.progress.as_ref().and_then(|progress| progress.cause.clone()).unwrap_or_default(),
+        )
+    }
+
+    fn left(&self) -> String {
+        join(self.pods.iter().map(|pod| &pod.uid))
+    }
+}
+
+#[test]
+fn a_node_goes_through_nvidias_states_and_only_its_gpu_pods_are_evicted() {
+    let mut model = Model::outdated(&["gpu", "web"]);
+    model.run(&policy(json!({})), 0..30);
+    assert_eq!(
+        join(model.visited.iter().map(|state| state.label())),
+        "upgrade-required, cordon-required, wait-for-jobs-required, pod-deletion-required, pod-restart-required, validation-required, uncordon-required, upgrade-done"
+    );
+    assert_eq!(
+        (model.left().as_str(), model.node.marks),
+        ("web", Marks { state: Some(UpgradeDone), ..Marks::default() })
+    );
+}
+
+#[test]
+fn pods_are_removed_only_as_far_as_the_policy_allows() {
+    let drain = json!({"drain": {"enable": true, "force": true}});
+    for (fields, pods, state, cause, left) in [
+        (
+            json!({}),
+            &["gpu", "gpu bare"][..],
+            UpgradeFailed,
+            "ml/gpu bare has no controller",
+            "gpu, gpu bare",
+        ),
+        (json!({}), &["gpu scratch"], UpgradeFailed, "podDeletion.deleteEmptyDir", "gpu scratch"),
+        (json!({}), &["gpu daemon"], UpgradeFailed, "belongs to the node", "gpu daemon"),
+        (json!({}), &["gpu", "gpu budgeted"], UpgradeFailed, "its budget refuses, for 300 s", "gpu budgeted"),
+        (
+            json!({"podDeletion": {"timeoutSeconds": 0}}),
+            &["gpu budgeted"],
+            PodDeletionRequired,
+            "",
+            "gpu budgeted",
+        ),
+        (
+            json!({"podDeletion": {"force": true, "deleteEmptyDir": true}}),
+            &["gpu bare scratch"],
+            UpgradeDone,
+            "",
+            "",
+        ),
+        (drain.clone(), &["gpu", "web"], UpgradeDone, "", "web"),
+        (drain.clone(), &["gpu bare", "web", "daemon", "skips"], UpgradeDone, "", "daemon, skips"),
+        (drain, &["gpu bare", "scratch"], UpgradeFailed, "drain.deleteEmptyDir", "gpu bare, scratch"),
+        (
+            json!({"waitForCompletion": {"podSelector": "job"}}),
+            &["gpu", "job"],
+            WaitForJobsRequired,
+            "",
+            "gpu, job",
+        ),
+        (
+            json!({"waitForCompletion": {"podSelector": "job", "timeoutSeconds": 60}}),
+            &["gpu job"],
+            UpgradeDone,
+            "",
+            "",
+        ),
+    ] {
+        let mut model = Model::outdated(pods);
+        let (reached, said) = model.run(&policy(fields), 0..1000);
+        assert_eq!(
+            (reached, model.left().as_str(), model.replaced),
+            (state, left, (state == UpgradeDone).into()),
+            "{pods:?}"
+        );
+        assert!(
+            said.contains(cause) && model.node.marks.is_cordoned == (state != UpgradeDone),
+            "{pods:?}: {said}"
+        );
+    }
+}
+
+#[test]
+fn a_failed_node_names_its_cause_and_goes_on_by_itself_once_that_has_gone() {
+    let (policy, broken) = (policy(json!({})), |restarts| {
+        driver("new", true).map(|it| Driver { restarts, unready: Some("is broken".to_owned()), ..it })
+    });
+    type Mend = fn(&mut Model);
+    let unproven = Subject { unproven: Some("the agent is lost".to_owned()), ..Model::outdated(&[]).node };
+    for (mut model, cause, mend) in [
+        (Model::outdated(&["gpu bare"]), "no controller", (|model| model.pods.clear()) as Mend),
+        (
+            Model { successor: broken(11), ..Model::outdated(&[]) },
+            "is broken, after more than 10 restarts",
+            |model| model.node.driver = driver("new", true),
+        ),
+        (Model { successor: broken(0), ..Model::outdated(&[]) }, "is broken, after 1800 s", |model| {
+            model.node.driver = driver("new", false)
+        }),
+        (Model { successor: broken(0), ..Model::outdated(&[]) }, "is broken", |model| {
+            model.node.marks.state = Some(UpgradeRequired)
+        }),
+        (Model { successor: None, ..Model::outdated(&[]) }, "has not started", |model| {
+            model.node.driver = driver("new", true)
+        }),
+        (Model { node: unproven, ..Model::outdated(&[]) }, "the agent is lost, after 600 s", |model| {
+            model.node.unproven = None
+        }),
+    ] {
+        let (state, said) = model.run(&policy, 0..2000);
+        assert!(
+            state == UpgradeFailed && said.contains(cause) && model.node.marks.is_cordoned,
+            "{cause}: {state:?} {said}"
+        );
+        mend(&mut model);
+        model.successor = driver("newer", true);
+        assert_eq!(
+            (model.run(&policy, 2000..2030).0, model.node.marks.is_cordoned),
+            (UpgradeDone, false),
+            "{cause}"
+        );
+    }
+}
+
+#[test]
+fn no_pod_is_evicted_for_a_driver_that_stays_loaded_or_for_a_change_that_was_taken_back() {
+    let policy = policy(json!({"waitForCompletion": {"podSelector": "gpu"}}));
+    let mut asked = Model::outdated(&["gpu"]);
+    (asked.node.driver, asked.node.marks.is_requested) = (driver("old", true), true);
+    assert_eq!((asked.run(&policy, 0..30).0, asked.replaced, asked.left().as_str()), (UpgradeDone, 1, "gpu"));
+    for steps in 1..6 {
+        let mut undone = Model::outdated(&["gpu"]);
+        undone.run(&policy, 0..steps);
+        undone.node.driver = driver("old", true);
+        assert_eq!(
+            (undone.run(&policy, steps..30).0, undone.replaced, undone.node.marks.is_cordoned),
+            (UpgradeDone, 0, false)
+        );
+    }
+}
+
+#[test]
+fn an_upgrade_that_nvidias_operator_began_is_finished_and_keeps_only_a_cordon_from_before_it() {
+    for was_cordoned in [false, true] {
+        let mut model = Model::outdated(&["gpu"]);
+        model.node.marks =
+            Marks { state: Some(PodDeletionRequired), is_cordoned: true, was_cordoned, ..Marks::default() };
+        assert_eq!(
+            (model.run(&policy(json!({})), 0..30).0, model.node.marks.is_cordoned),
+            (UpgradeDone, was_cordoned)
+        );
+    }
+}
+
+#[test]
+fn progress_in_the_first_format_is_read() {
+    let progress: Progress = serde_json::from_str(
+        r#"{"format":1,"state":"upgrade-failed","since":7,"cordoned":true,"replace":"u","cause":"c"}"#,
+    )
+    .unwrap();
+    let expected = Progress {
+        format: 1,
+        state: UpgradeFailed,
+        since: 7,
+        cordoned: true,
+        replace: Some("u".into()),
+        cause: Some("c".into()),
+    };
+    assert_eq!(progress, expected);
+}
+
+#[test]
+fn no_order_of_steps_exceeds_a_limit_or_leaves_a_slot_unused() {
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (parallel, percent, count) = (random.usize(0..4), random.usize(10..=100), random.usize(1..12));
+        let policy =
+            policy(json!({"maxParallelUpgrades": parallel, "maxUnavailable": format!("{percent}%")}));
+        let mut models: Vec<_> = (0..count)
+            .map(|_| Model::outdated(if random.u8(..12) == 0 { &["gpu bare"] } else { &["gpu"] }))
+            .collect();
+        for Model { node, .. } in &mut models {
+            [node.marks.is_cordoned, node.is_down, node.is_skipped] = [(); 3].map(|()| random.u8(..10) == 0);
+        }
+        let names: Vec<_> = (0..count).map(|number| number.to_string()).collect();
+        let were_cordoned: Vec<_> = models.iter().map(|model| model.node.marks.is_cordoned).collect();
+        let is_out = |node: &Subject| node.marks.is_cordoned || node.is_down;
+        let most_out = (count * percent).div_ceil(100);
+        let out_anyway = models.iter().filter(|model| is_out(&model.node)).count();
+        let in_progress = |model: &Model| model.node.marks.state.is_some_and(State::has_slot);
+        for now in 0..300 {
+            let subjects: Vec<_> =
+                names.iter().map(String::as_str).zip(models.iter().map(|model| &model.node)).collect();
+            let admitted: Vec<_> = admit(&policy, &subjects).into_iter().map(str::to_owned).collect();
+            // Some of a pass's writes are lost.
+            for (name, model) in names.iter().zip(&mut models).filter(|_| random.u8(..4) > 0) {
+                model.step(&policy, admitted.contains(name), now / 10);
+            }
+            let with_slots = models
+                .iter()
+                .zip(&were_cordoned)
+                .filter(|(model, was_cordoned)| in_progress(model) && !**was_cordoned);
+            assert!(parallel == 0 || with_slots.count() <= parallel, "seed {seed}");
+            assert!(
+                models.iter().filter(|model| is_out(&model.node)).count() <= most_out.max(out_anyway),
+                "seed {seed}"
+            );
+        }
+        let is_full = models.iter().filter(|model| is_out(&model.node)).count() >= most_out
+            || (parallel > 0 && models.iter().filter(|model| in_progress(model)).count() >= parallel);
+        for (Model { node, replaced, .. }, was_cordoned) in models.iter().zip(were_cordoned) {
+            let is_right = match node.marks.state.unwrap() {
+                UpgradeDone => {
+                    *replaced == 1
+                        && node.marks.is_cordoned == was_cordoned
+                        && !node.is_skipped
+                        && !node.is_down
+                }
+                UpgradeRequired => node.is_skipped || node.is_down || (is_full && !was_cordoned),
+                state => state == UpgradeFailed && *replaced == 0,
+            };
+            assert!(is_right, "seed {seed}: {node:?}");
+        }
+    }
+}
