@@ -57,7 +57,7 @@ nvidia-smi) [ -e /run/nvidia/driver/$LIBRARY ] ;;
 nvidia-toolkit)
     [ -e $READY ] && [ -e "$DRIVER_ROOT_CTR_PATH/$LIBRARY" ] || exit 1
     echo $$ >"$TOOLKIT_PID_FILE"
-    mkdir -p "$ROOT/toolkit"
+    mkdir -p "${ROOT:?}/toolkit"
     cp "$0" "$ROOT/toolkit/nvidia-ctk"
     on_host "$ROOT/toolkit/nvidia-ctk" >/var/run/cdi/management.nvidia.com-gpu.yaml
     if ! grep -q "$ROOT" "$RUNTIME_CONFIG"; then
