@@ -49,7 +49,9 @@ spec:
           !key.matches('^nvidia[.]com/(cuda[.].*|mig-.*|gfd[.]timestamp|mps[.]capable|mig[.](capable|strategy|config[.]state)|vgpu[.](present|host-driver-.*))$') &&
           !key.matches('^nvidia[.]com/gpu[.]((compute|engines|slices)[.].*|machine|product|count|memory|replicas|sharing-strategy|family|mode|clique|multiprocessors)$') &&
           !(key.matches('^nvidia[.]com/gpu[.]deploy[.](dcgm|dcgm-exporter|nvsm|client)$') &&
-            [variables.old, variables.now].all(labels, labels[?key].orValue('') in ['true', 'paused-for-mig-change'])))
+            [variables.old, variables.now].all(labels, labels[?key].orValue('') in ['true', 'paused-for-mig-change'])) &&
+          !(key.matches('^nvidia[.]com/gpu[.]deploy[.](device-plugin|gpu-feature-discovery)$') &&
+            variables.old[?key].orValue('') == 'paused-for-mig-change' && variables.now[?key].orValue('') == 'true'))
     - {name: before, expression: "oldObject.spec.?taints.orValue([]).filter(taint, taint.key != 'gpuwright.dev/changing')"}
     - {name: after, expression: "object.spec.?taints.orValue([]).filter(taint, taint.key != 'gpuwright.dev/changing' || taint.effect != 'NoSchedule')"}
   validations:

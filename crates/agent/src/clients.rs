@@ -146,8 +146,14 @@ impl Clients {
         all.map(|(name, app)| (format!("{DEPLOY_LABEL_PREFIX}{name}"), *app)).collect()
     }
 
-    fn may_pause(&self, key: &str) -> bool {
-        key.starts_with(DEPLOY_LABEL_PREFIX) && self.components().iter().any(|(label, _)| label == key)
+    /// Whether a deploy label that has this value is ours to switch. The node's partitioner also takes over what
+    /// an earlier MIG manager has left paused.
+    fn may_switch(&self, key: &str, value: &str) -> bool {
+        let Some(job) = key.strip_prefix(DEPLOY_LABEL_PREFIX) else { return false };
+        let is_heir =
+            || value == DEPLOY_PAUSED && self.journal.get().orders.is_some_and(|orders| orders.partition);
+        let has = |all: &[(&str, Option<&str>)]| all.iter().any(|(name, _)| *name == job);
+        has(&MONITORS) || (has(&PLUGINS) && (self.is_manager() || is_heir()))
     }
 
     /// Only `true` is paused, so an owner's `false`, or another tool's pause, is never touched.
@@ -203,7 +209,7 @@ impl Clients {
             .node()
             .labels
             .into_iter()
-            .filter(|(key, value)| value == from && self.may_pause(key))
+            .filter(|(key, value)| value == from && self.may_switch(key, value))
             .collect();
         if !before.is_empty() {
             tracing::info!("setting {} to {to}", gpuwright_model::join(before.keys()));
@@ -222,7 +228,8 @@ impl Clients {
 
     pub fn any_away(&self) -> bool {
         let saved = self.journal.get();
-        let is_paused = |(key, value): (&String, &String)| value == DEPLOY_PAUSED && self.may_pause(key);
+        let is_paused =
+            |(key, value): (&String, &String)| value == DEPLOY_PAUSED && self.may_switch(key, value);
         saved.chores_due || !saved.stopped_units.is_empty() || self.node().labels.iter().any(is_paused)
     }
 
