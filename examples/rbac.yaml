@@ -22,6 +22,8 @@ rules:
   # Only used with --evict or its annotation.
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list, watch]}
+  - {apiGroups: [gpuwright.dev], resources: [gpunodes], verbs: [get, list, watch, create, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

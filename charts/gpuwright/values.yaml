@@ -23,6 +23,10 @@ agent:
   resources: {}
   nodeSelector: {}
 
+rollout:
+  # Take an edit to the MIG or plugin ConfigMap through this many nodes at a time, such as 5 or "10%". If empty, all at once.
+  maxUnavailable: ""
+
 # fake-gpu-operator's pools of simulated nodes, under `topology` or `cluster`. See docs/simulated-clusters.md.
 topology: {}
 

@@ -73,7 +73,8 @@ policy:
 # What the chart itself uses, in both modes.
 both:
   _: admissionPolicy agent agentOnly cleanup cluster customProfiles extraObjects global image imagePullSecrets
-    kwokGpuDevicePlugin runtimeClass topology
+    kwokGpuDevicePlugin rollout runtimeClass topology
+  rollout: maxUnavailable
   cluster: migStrategy nodePoolLabelKey nodePools
   kwokGpuDevicePlugin: enabled
   runtimeClass: enabled

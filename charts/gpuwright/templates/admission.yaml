@@ -26,7 +26,7 @@ spec:
     namespaceSelector: {}
     objectSelector: {}
     resourceRules:
-      - {apiGroups: [{{ .group | quote }}], apiVersions: [v1], operations: {{ toJson .operations }}, resources: {{ toJson .resources }}, scope: "*"}
+      - {apiGroups: [{{ .group | quote }}], apiVersions: ["*"], operations: {{ toJson .operations }}, resources: {{ toJson .resources }}, scope: "*"}
   matchConditions:
     - name: agent
       expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:gpuwright-{{ $account }}'
@@ -45,7 +45,7 @@ spec:
     - name: foreign
       expression: >-
         variables.changed.filter(key, key != 'run.ai/fake.gpu' &&
-          !key.matches('^gpuwright[.]dev/(simulated|mixed-models|mig-instances|mps|pci-10de[.]present|kernel-version[.]full|system-os_release[.](ID|VERSION_ID))$') &&
+          !key.matches('^gpuwright[.]dev/(simulated|layout[.](state|revision)|rollout|mixed-models|mig-instances|mps|pci-10de[.]present|kernel-version[.]full|system-os_release[.](ID|VERSION_ID))$') &&
           !key.matches('^nvidia[.]com/(cuda[.].*|mig-.*|gfd[.]timestamp|mps[.]capable|mig[.](capable|strategy|config[.]state)|vgpu[.](present|host-driver-.*))$') &&
           !key.matches('^nvidia[.]com/gpu[.]((compute|engines|slices)[.].*|machine|product|count|memory|replicas|sharing-strategy|family|mode|clique|multiprocessors)$') &&
           !(key.matches('^nvidia[.]com/gpu[.]deploy[.](dcgm|dcgm-exporter|nvsm|client)$') &&
@@ -81,6 +81,11 @@ spec:
   validations:
     - expression: object.regarding.kind == 'Node' && object.regarding.name == variables.node
       message: an agent may report only on the Node that its pod runs on
+
+{{- include "gpuwright.admission.opening" (dict "root" . "name" "gpunodes" "group" "gpuwright.dev" "operations" (list "CREATE" "UPDATE") "resources" (list "gpunodes")) }}
+  validations:
+    - expression: object.metadata.name == variables.node
+      message: an agent may describe only the Node that its pod runs on
 
 {{- if not .Values.agentOnly }}
 {{- include "gpuwright.admission.opening" (dict "root" . "name" "restarts" "group" "" "operations" (list "DELETE") "resources" (list "pods")) }}

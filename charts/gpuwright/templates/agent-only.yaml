@@ -1,6 +1,7 @@
 {{- if .Values.agentOnly }}
 {{- $values := include "gpuwright.values" . | fromJson }}
 {{- $own := include "gpuwright.agentPod" . | fromJson }}
+{{- if dig "rollout" "maxUnavailable" "" $values }}{{ fail "rollout.maxUnavailable needs the operator, which hands out the turns; remove it, or agentOnly" }}{{ end }}
 {{- $disabled := list }}
 {{- range $section, $job := dict "devicePlugin" "device-plugin" "gfd" "gpu-feature-discovery" "migManager" "mig-manager" }}
 {{- if not (get $values $section).enabled }}{{ $disabled = append $disabled $job }}{{ end }}

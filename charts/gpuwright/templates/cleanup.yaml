@@ -2,6 +2,9 @@
 cluster:
   - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [gpuwright.dev], resources: [gpunodes], verbs: [list, deletecollection]}
+  - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list]}
+  - {apiGroups: [gpuwright.dev], resources: [gpulayouts/status], verbs: [patch]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, delete]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles, clusterrolebindings], resourceNames: [gpuwright-driver], verbs: [get, delete]}
   {{- include "gpuwright.rules.namespace" . }}

@@ -18,7 +18,13 @@ spec:
       {{- end }}
     spec:
       {{- include "gpuwright.controllerPod" (list . "operator") | nindent 6 }}
-          args: [operator, "--http-address=[::]:8081"]
+          args:
+            - operator
+            - --http-address=[::]:8081
+            {{- $budget := dig "rollout" "maxUnavailable" "" .Values.AsMap }}
+            {{- if not (or (kindIs "invalid" $budget) (eq (toString $budget) "")) }}
+            - --max-unavailable={{ $budget }}
+            {{- end }}
           ports: [{name: metrics, containerPort: 8081, protocol: TCP}]
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, timeoutSeconds: 2}
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 30, timeoutSeconds: 10}

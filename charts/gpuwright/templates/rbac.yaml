@@ -5,6 +5,8 @@ cluster:
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list, watch]}
+  - {apiGroups: [gpuwright.dev], resources: [gpunodes], verbs: [get, list, watch, create, update]}
   {{- if .Values.agent.evict }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
@@ -31,6 +33,8 @@ namespaced:
 cluster:
   - {apiGroups: [nvidia.com], resources: [clusterpolicies], verbs: [list, watch]}
   - {apiGroups: [nvidia.com], resources: [clusterpolicies/status], verbs: [patch]}
+  - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list, watch]}
+  - {apiGroups: [gpuwright.dev], resources: [gpulayouts/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [53822513.nvidia.com], verbs: [list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}

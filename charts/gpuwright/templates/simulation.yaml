@@ -5,6 +5,8 @@ cluster:
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   - {apiGroups: [""], resources: [nodes/status, pods], verbs: [patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list, watch]}
+  - {apiGroups: [gpuwright.dev], resources: [gpunodes], verbs: [get, create, update]}
   {{- end }}
 namespaced:
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}

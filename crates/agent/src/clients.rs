@@ -6,6 +6,8 @@
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use gpuwright_api::{DCGM_APP, DEPLOY_LABEL_PREFIX, DEPLOY_PAUSED, EXPORTER_APP};
@@ -74,11 +76,13 @@ pub(crate) struct Clients {
     journal: Arc<Journal>,
     /// Jobs on several GPUs may ask at once.
     turn: tokio::sync::Mutex<()>,
+    /// Until the Node has first been seen with nothing to bring back.
+    is_new: AtomicBool,
 }
 
 impl Clients {
     pub fn new(seams: Seams, settings: Settings, journal: Arc<Journal>) -> Self {
-        Self { seams, settings, journal, turn: tokio::sync::Mutex::default() }
+        Self { seams, settings, journal, turn: tokio::sync::Mutex::default(), is_new: true.into() }
     }
 
     fn is_manager(&self) -> bool {
@@ -147,11 +151,14 @@ impl Clients {
     }
 
     /// Whether a deploy label that has this value is ours to switch. The node's partitioner also takes over what
-    /// an earlier MIG manager has left paused.
+    /// it finds paused at its start, which an earlier MIG manager has left.
     fn may_switch(&self, key: &str, value: &str) -> bool {
         let Some(job) = key.strip_prefix(DEPLOY_LABEL_PREFIX) else { return false };
-        let is_heir =
-            || value == DEPLOY_PAUSED && self.journal.get().orders.is_some_and(|orders| orders.partition);
+        let is_heir = || {
+            value == DEPLOY_PAUSED
+                && self.is_new.load(Relaxed)
+                && self.journal.get().orders.is_some_and(|orders| orders.partition)
+        };
         let has = |all: &[(&str, Option<&str>)]| all.iter().any(|(name, _)| *name == job);
         has(&MONITORS) || (has(&PLUGINS) && (self.is_manager() || is_heir()))
     }
@@ -230,7 +237,10 @@ impl Clients {
         let saved = self.journal.get();
         let is_paused =
             |(key, value): (&String, &String)| value == DEPLOY_PAUSED && self.may_switch(key, value);
-        saved.chores_due || !saved.stopped_units.is_empty() || self.node().labels.iter().any(is_paused)
+        let paused =
+            self.seams.cluster.node().borrow().as_ref().map(|node| node.labels.iter().any(is_paused));
+        self.is_new.fetch_and(paused != Some(false) || saved.orders.is_none(), Relaxed);
+        saved.chores_due || !saved.stopped_units.is_empty() || paused == Some(true)
     }
 
     /// Tries every step whatever the others did: a unit that will not start must not keep the plugin paused.

@@ -4,9 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 pub use gpuwright_api::client::ClusterError;
-use gpuwright_api::{FENCE_TAINT, MIG_CONFIG_LABEL, MIG_STATE_LABEL, UNREGISTERED_TAINT};
+use gpuwright_api::gpu_node::NodeStatus;
+use gpuwright_api::{
+    FENCE_TAINT, LAYOUT_LABEL, MIG_CONFIG_LABEL, MIG_STATE_LABEL, ROLLOUT_LABEL, Turn, UNREGISTERED_TAINT,
+};
 use gpuwright_model::{PodName, ResourceName};
 use tokio::sync::watch;
+
+use crate::LayoutReading;
 
 /// Every call ends by a deadline. A write to the Node shows in [`node`](Self::node) by the time it returns.
 #[async_trait]
@@ -19,6 +24,12 @@ pub trait Cluster: Send + Sync {
 
     /// The same, as of now.
     async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError>;
+
+    /// Follows a GpuLayout for as long as the receiver lives.
+    fn layout(&self, name: &str) -> watch::Receiver<LayoutReading>;
+
+    /// Has the node's GpuNode say this, soon.
+    fn describe(&self, status: NodeStatus);
 
     /// Fails, and changes nothing, unless the labels in `provided` have those values, or for `None` are absent.
     async fn set_labels(
@@ -100,6 +111,14 @@ impl NodeView {
 
     pub fn config(&self) -> Option<&str> {
         self.label(MIG_CONFIG_LABEL).filter(|name| !name.is_empty())
+    }
+
+    pub fn layout(&self) -> Option<&str> {
+        self.label(LAYOUT_LABEL).filter(|name| !name.is_empty())
+    }
+
+    pub fn turn(&self) -> Option<Turn> {
+        Turn::of(self.label(ROLLOUT_LABEL))
     }
 
     pub fn state(&self) -> Option<&str> {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use gpuwright_api::Reason;
+use gpuwright_api::{Reason, Turn};
 use gpuwright_formats::mig::{MigConfigs, Selection};
 use gpuwright_model::{
     Gpu, GpuPlan, GpuUuid, Holds, Intent, Inventory, MigMode, Plan, Refusal, Role, Verdict, join,
 };
 use gpuwright_planner::plan_gpu;
 
+use crate::layout::Edit;
 use crate::report::Finding;
 use crate::saved::{Reached, Saved, Selected};
 
@@ -20,6 +21,7 @@ pub(crate) enum Wish<'a> {
     Unlabelled,
     /// Partitioning is not our job here.
     Off,
+    Layout(&'a Intent),
     Config {
         name: &'a str,
         configs: &'a Result<std::sync::Arc<MigConfigs>, String>,
@@ -29,6 +31,8 @@ pub(crate) enum Wish<'a> {
 pub(crate) struct Situation<'a> {
     pub wish: Wish<'a>,
     pub apply_edits: bool,
+    pub has_rollouts: bool,
+    pub turn: Option<Turn>,
     pub inventory: &'a Inventory,
     /// The same, numbered as config files count.
     pub counted: &'a Inventory,
@@ -44,6 +48,7 @@ pub(crate) struct Decision {
     pub plan: Plan,
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
+    pub edit: Edit,
     /// What to remember.
     pub selected: Option<Selected>,
     pub reached: BTreeMap<GpuUuid, Reached>,
@@ -72,6 +77,7 @@ pub(crate) fn decide(situation: &Situation) -> Decision {
         decision.plan.gpus.push(GpuPlan { index: gpu.index, uuid: gpu.uuid.clone(), verdict });
     }
     match selection {
+        _ if matches!(situation.wish, Wish::Layout(_)) => decision.selected = None,
         Some(Selection { name, intent, .. }) if all_can_comply => {
             decision.selected = Some(Selected { name, roles: intent.roles })
         }
@@ -86,7 +92,13 @@ pub(crate) fn decide(situation: &Situation) -> Decision {
 
 impl Decision {
     fn select(&mut self, situation: &Situation) -> Option<Selection> {
-        let Wish::Config { name, configs } = situation.wish else { return None };
+        let (name, configs) = match situation.wish {
+            Wish::Config { name, configs } => (name, configs),
+            Wish::Layout(intent) => {
+                return Some(Selection { name: String::new(), intent: intent.clone(), notes: Vec::new() });
+            }
+            Wish::Unknown | Wish::Unlabelled | Wish::Off => return None,
+        };
         let compiled = configs
             .clone()
             .and_then(|all| all.select(Some(name), situation.counted).map_err(|e| e.to_string()));
@@ -94,23 +106,26 @@ impl Decision {
             compiled.map_err(|cause| self.findings.push(Finding::new(Reason::InvalidConfig, cause))).ok()?;
         self.notes = std::mem::take(&mut selection.notes);
 
-        let before = situation
-            .saved
-            .selected
-            .as_ref()
-            .filter(|before| !situation.apply_edits && before.name == selection.name);
-        if let Some(before) = before {
-            // A GPU that was not there then has no earlier role to keep.
-            let knew = |gpu: &&Gpu| before.roles.contains_key(&gpu.uuid);
-            let edited = |gpu: &&Gpu| before.roles.get(&gpu.uuid) != selection.intent.roles.get(&gpu.uuid);
-            let edited =
-                join(situation.inventory.gpus.iter().filter(knew).filter(edited).map(|gpu| gpu.index));
-            if !edited.is_empty() {
-                let text = format!(
-                    "It was edited for GPU {edited}, and --apply-edits is off; to apply the edit, remove the label and set it again"
-                );
-                self.findings.push(Finding::new(Reason::EditNotApplied, text));
-            }
+        for gpu in &situation.inventory.gpus {
+            selection.intent.roles.entry(gpu.uuid.clone()).or_insert(Role::AsIs);
+        }
+        let before = situation.saved.selected.as_ref().filter(|before| before.name == selection.name);
+        let Some(before) = before else { return Some(selection) };
+        // A GPU that was not there then has no earlier role to keep.
+        let edited = |gpu: &&Gpu| {
+            before.roles.get(&gpu.uuid).is_some_and(|role| role != selection.intent.role(&gpu.uuid))
+        };
+        let edited = join(situation.inventory.gpus.iter().filter(edited).map(|gpu| gpu.index));
+        if situation.apply_edits {
+            self.edit = Edit::new(!edited.is_empty(), situation.has_rollouts, situation.turn);
+            self.findings.extend(self.edit.finding("It"));
+        } else if !edited.is_empty() {
+            let text = format!(
+                "It was edited for GPU {edited}, and --apply-edits is off; to apply the edit, remove the label and set it again"
+            );
+            self.findings.push(Finding::new(Reason::EditNotApplied, text));
+        }
+        if !situation.apply_edits || self.edit == Edit::HeldBack {
             selection.intent.roles.extend(before.roles.clone());
         }
         Some(selection)

@@ -1,9 +1,10 @@
 //! A [`Cluster`] for the device plugin link, which has no API server. What the loop writes is only kept here.
 
 use async_trait::async_trait;
+use gpuwright_api::gpu_node::NodeStatus;
 use tokio::sync::watch;
 
-use crate::{Cluster, ClusterError, Condition, LabelChanges, NodeView, PodView, StatusChange};
+use crate::{Cluster, ClusterError, Condition, LabelChanges, LayoutReading, NodeView, PodView, StatusChange};
 
 pub struct Detached {
     node: watch::Sender<Option<NodeView>>,
@@ -36,6 +37,12 @@ impl Cluster for Detached {
     fn pods(&self) -> watch::Receiver<Vec<PodView>> {
         self.pods.subscribe()
     }
+
+    fn layout(&self, _: &str) -> watch::Receiver<LayoutReading> {
+        watch::channel(Some(unavailable().map_err(|error| error.message))).1
+    }
+
+    fn describe(&self, _: NodeStatus) {}
 
     async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError> {
         Ok(Vec::new())

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpuwright_api::{CORDON_ANNOTATION, HealthReason};
 use gpuwright_model::{
-    DeviceId, Fabric, Gpu, GpuIndex, GpuUuid, Holds, Inventory, Offer, PciAddress, ResourceName, Xid, join,
+    DeviceId, Fabric, Gpu, GpuIndex, GpuUuid, Holds, Inventory, Offer, PciAddress, Xid, join,
 };
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -151,7 +151,7 @@ impl Health {
     }
 
     /// The faulty devices of a GPU, with the cause and the way back. The GPU's own ID stands for all of them.
-    fn faults(&self, gpu: &Gpu) -> Vec<(DeviceId, String)> {
+    pub fn faults(&self, gpu: &Gpu) -> Vec<(DeviceId, String)> {
         let by_hand = format!(
             "add its GPU to the Node annotation {CORDON_ANNOTATION}, reset it, and take it out again"
         );
@@ -204,10 +204,8 @@ impl Health {
                 .known
                 .get(&lost.index)
                 .map_or(String::new(), |(uuid, address)| format!(" ({uuid}, {address})"));
-            let claimed = holds
-                .claims()
-                .filter(|(name, _)| ResourceName::if_ours(name.as_str()).is_some())
-                .map(|(_, id)| id.physical());
+            let claimed =
+                holds.claims().filter(|(name, id)| name.is_ours_with(id)).map(|(_, id)| id.physical());
             let orphans = claimed
                 .filter(|id| !inventory.gpus.iter().flat_map(Gpu::device_ids).any(|known| known == *id));
             entries.push((

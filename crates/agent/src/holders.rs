@@ -45,6 +45,7 @@ impl Survey {
     /// Whether to make the kubelet rewrite its checkpoint now. `urgent` is for when a change may be waiting for that.
     pub fn wants_refresh(&mut self, urgent: bool) -> bool {
         let doubtful: Vec<_> = self.only_in_checkpoint().cloned().collect();
+        self.refreshed.take_if(|_| doubtful.is_empty());
         let is_due =
             |(at, then): &(Instant, Vec<_>)| *then != doubtful || (urgent && at.elapsed() >= REFRESH_PERIOD);
         let wanted = !doubtful.is_empty() && self.refreshed.as_ref().is_none_or(is_due);

@@ -145,10 +145,7 @@ impl Ledger {
     /// Follows the offer in all that needs no fence. `busy` are the GPUs whose hardware is being changed.
     pub fn follow(&mut self, offer: &Offer, holds: &Holds, busy: &BTreeSet<GpuIndex>) {
         // Only sending a list makes the kubelet forget an ended pod, so a claim needs one even if its device is gone.
-        let claimed = holds
-            .claims()
-            .map(|(name, _)| name)
-            .filter(|name| ResourceName::if_ours(name.as_str()).is_some());
+        let claimed = holds.claims().filter(|(name, id)| name.is_ours_with(id)).map(|(name, _)| name);
         for name in offer.resources.keys().chain(claimed) {
             self.resources.entry(name.clone()).or_default();
         }

@@ -14,12 +14,14 @@ mod hardware;
 mod health;
 mod holders;
 mod kubernetes;
+mod layout;
 mod ledger;
 mod observe;
 mod offering;
 mod orders;
 mod passthrough;
 mod plugin;
+mod portrait;
 mod provision;
 mod publish;
 mod rebind;
@@ -51,8 +53,10 @@ pub use config_file::{watch_config_file, watch_plugin_config};
 pub use detached::Detached;
 pub use health::HealthChecks;
 pub use kubernetes::{
-    ConnectError, Kubernetes, NodeFeatures, NodeStore, RebootTurns, as_policy_names, pod_view,
+    Common, ConnectError, Kubernetes, NodeFeatures, NodeStore, RebootTurns, as_policy_names, node_view,
+    pod_view,
 };
+pub use layout::{LayoutObject, LayoutReading};
 pub use observe::observe;
 pub use reconcile::run;
 pub use saved::{FileStore, MemoryStore, Store};

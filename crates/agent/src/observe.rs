@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::time::Duration;
 
-use gpuwright_model::{Holds, Inventory, MigDevice, Verdict, join};
+use gpuwright_model::{Bus, Holds, Inventory, MigDevice, Seat, Verdict, join};
 
 use crate::decide::{Situation, Wish, decide};
 use crate::holders::Survey;
+use crate::layout::{Cast, Casting, LayoutWish};
 use crate::offering::{Circumstances, Offering};
+use crate::orders::Orders;
 use crate::saved::Saved;
 use crate::{Duty, NodeView, PluginChoices, Seams, Settings};
 
@@ -27,6 +29,11 @@ pub async fn observe(mut seams: Seams, settings: Settings, mut show: impl FnMut(
             let account = match seams.gpus.inventory().await {
                 Err(error) => format!("{error}\n"),
                 Ok(inventory) => {
+                    let bus =
+                        futures::future::OptionFuture::from(seams.pci.as_ref().map(|pci| pci.bus())).await;
+                    let bus = bus.and_then(Result::ok).unwrap_or_default();
+                    let inventory = inventory.numbered_by(&bus);
+                    let cast = cast(&seams, &node, &inventory, &bus).await;
                     let mut holds = Holds::of_processes(&inventory.gpus);
                     survey.add_to(&mut holds, &seams.cluster.pods().borrow());
                     let wish = node
@@ -36,7 +43,8 @@ pub async fn observe(mut seams: Seams, settings: Settings, mut show: impl FnMut(
                         .blind
                         .iter()
                         .map(|error| format!("Pods that hold devices are unknown: {error}\n"));
-                    account((&node, &plugin_configs), wish, &inventory, &holds, &settings).unwrap_or_default()
+                    account((&node, &plugin_configs), wish, &cast, &inventory, &holds, &settings)
+                        .unwrap_or_default()
                         + &blind.collect::<String>()
                 }
             };
@@ -54,23 +62,38 @@ pub async fn observe(mut seams: Seams, settings: Settings, mut show: impl FnMut(
     }
 }
 
+async fn cast(seams: &Seams, node: &NodeView, inventory: &Inventory, bus: &Bus) -> Cast {
+    let Some(name) = node.layout() else { return Cast::default() };
+    let reading = seams.cluster.layout(name).wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+    let wish = &reading.map_or(LayoutWish::Unknown, |object| LayoutWish::Named(name.to_owned(), object));
+    let (orders, seats) = (&Orders::default(), &Seat::all(inventory, bus, &Default::default()));
+    Casting { wish, last_good: None, turn: None, orders, inventory, bus, seats }.cast()
+}
+
 fn account(
     (node, plugin_configs): (&NodeView, &PluginChoices),
     wish: Wish,
+    cast: &Cast,
     inventory: &Inventory,
     holds: &Holds,
     settings: &Settings,
 ) -> Result<String, std::fmt::Error> {
     let decision = decide(&Situation {
-        wish,
+        wish: if cast.layout.is_some() { Wish::Layout(&cast.intent) } else { wish },
         apply_edits: true,
+        has_rollouts: false,
+        turn: None,
         inventory,
         counted: inventory,
         holds,
         saved: &Saved::default(),
         boot_id: "",
     });
-    let mut text = format!("MIG config: {}\n", node.config().unwrap_or("none selected"));
+    let mut text = match node.layout() {
+        Some(name) => format!("Layout: {name}\n"),
+        None => format!("MIG config: {}\n", node.config().unwrap_or("none selected")),
+    };
+    cast.intent.passthrough.iter().try_for_each(|card| writeln!(text, "{card}: would go to VMs"))?;
     let layout = |devices: &[MigDevice]| {
         devices.iter().map(|device| device.profile.clone()).collect::<gpuwright_model::Layout>()
     };
@@ -102,19 +125,22 @@ fn account(
         settings,
         wish: Some((node, plugin_configs)),
         last_good: None,
+        layout: cast.intent.plugin_settings(),
+        has_rollouts: false,
         inventory,
         plan: &decision.plan,
     };
     let Offering { settings, finding, notes, .. } = circumstances.choose(|_| Ok(()));
     let mismatch = gpuwright_planner::offer(inventory, &decision.plan, &settings.scheme(), holds).mismatch;
-    let failures = decision.findings.iter().chain(&finding).map(|finding| finding.text.clone());
+    let failures =
+        cast.findings.iter().chain(&decision.findings).chain(&finding).map(|finding| finding.text.clone());
     for failure in failures
         .chain(inventory.unreadable.iter().map(ToString::to_string))
         .chain(mismatch.map(|m| m.to_string()))
     {
         writeln!(text, "Would fail: {failure}")?;
     }
-    decision.notes.iter().chain(&notes).try_for_each(|note| writeln!(text, "{note}"))?;
+    cast.notes.iter().chain(&decision.notes).chain(&notes).try_for_each(|note| writeln!(text, "{note}"))?;
 
     let ours = gpuwright_planner::resources_after(inventory, &decision.plan, &settings.scheme());
     for name in ours.keys().chain(node.allocatable.keys()).collect::<BTreeSet<_>>() {

@@ -4,6 +4,7 @@ use gpuwright_api::Reason;
 use gpuwright_model::{Inventory, Plan, PluginSettings};
 use gpuwright_planner::check_sharing;
 
+use crate::layout::Edit;
 use crate::report::Finding;
 use crate::saved::PluginChoice;
 use crate::{NodeView, PluginChoices, Settings};
@@ -13,6 +14,9 @@ pub(crate) struct Offering {
     pub settings: PluginSettings,
     /// What to remember as the last good config.
     pub choice: Option<PluginChoice>,
+    /// The same without a GpuLayout's part.
+    pub own: PluginSettings,
+    pub edit: Edit,
     pub finding: Option<Finding>,
     pub notes: Vec<String>,
 }
@@ -22,32 +26,50 @@ pub(crate) struct Circumstances<'a> {
     /// `None` until the Node and the configs have been read.
     pub wish: Option<(&'a NodeView, &'a PluginChoices)>,
     pub last_good: Option<&'a PluginChoice>,
+    /// What a GpuLayout settles.
+    pub layout: PluginSettings,
+    pub has_rollouts: bool,
     pub inventory: &'a Inventory,
     pub plan: &'a Plan,
 }
 
 impl Circumstances<'_> {
     fn effective(&self, file: &PluginSettings) -> PluginSettings {
+        self.layout.or(&self.own(file))
+    }
+
+    fn own(&self, file: &PluginSettings) -> PluginSettings {
         let defaults =
             PluginSettings { mig_strategy: Some(self.settings.strategy), ..PluginSettings::default() };
         self.settings.plugin.or(file).or(&defaults)
     }
 
     fn fits(&self, file: &PluginSettings) -> Result<(), String> {
+        // A layout has been judged by itself.
+        if self.layout.terms.is_some() {
+            return Ok(());
+        }
         check_sharing(self.inventory, self.plan, &self.effective(file).scheme())
             .map_err(|refusal| refusal.to_string())
     }
 
-    fn wished(&self) -> Option<Result<(PluginChoice, Vec<String>), String>> {
+    fn wished(&self, edit: &mut Edit) -> Option<Result<(PluginChoice, Vec<String>), String>> {
         let (node, configs) = self.wish?;
         let name = node
             .label(&self.settings.plugin_label)
             .filter(|name| !name.is_empty())
             .or(self.settings.plugin_default.as_deref());
-        let choose = |configs: &gpuwright_formats::plugin::PluginConfigs| {
+        let mut choose = |configs: &gpuwright_formats::plugin::PluginConfigs| {
             let (key, file) = configs
                 .choose(name, &self.settings.plugin_fallbacks)
                 .map_err(|invalid| invalid.to_string())?;
+            let before = self.last_good.filter(|last| last.key.as_deref() == key);
+            let is_edited =
+                before.is_some_and(|last| self.effective(&last.settings) != self.effective(&file.settings));
+            *edit = Edit::new(is_edited, self.has_rollouts, node.turn());
+            if let Some(before) = before.filter(|_| *edit == Edit::HeldBack) {
+                return Ok((before.clone(), Vec::new()));
+            }
             self.fits(&file.settings)?;
             let notes = key
                 .map(|key| format!("Plugin config {key:?} is in use"))
@@ -70,8 +92,9 @@ impl Circumstances<'_> {
     /// `prepare` puts in place the files that a config needs. It is called last with the config that is returned.
     pub fn choose(&self, mut prepare: impl FnMut(&PluginSettings) -> Result<(), String>) -> Offering {
         let last_good = self.last_good.filter(|last| self.fits(&last.settings).is_ok());
-        let (wished, mut finding, mut notes) = match self.wished() {
-            Some(Ok((choice, notes))) => (Some(choice), None, notes),
+        let mut edit = Edit::None;
+        let (wished, mut finding, mut notes) = match self.wished(&mut edit) {
+            Some(Ok((choice, notes))) => (Some(choice), edit.finding("The plugin config"), notes),
             Some(Err(text)) => (None, Some(Finding::new(Reason::InvalidPluginConfig, text)), Vec::new()),
             None => (None, None, Vec::new()),
         };
@@ -91,6 +114,6 @@ impl Circumstances<'_> {
         }
         let serving = last_good.and_then(|last| last.key.as_ref()).filter(|_| finding.is_some());
         notes.extend(serving.map(|key| format!("Plugin config {key:?} keeps serving, as it last was")));
-        Offering { settings, choice, finding, notes }
+        Offering { settings, own: self.own(&first.settings), edit, choice, finding, notes }
     }
 }

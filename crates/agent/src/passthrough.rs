@@ -33,9 +33,11 @@ pub(crate) struct Traffic {
     pub earlier: EarlierDrivers,
 }
 
-/// Adds the devices for VMs to `offer`, and on a node for VMs marks those for containers as outgoing.
+/// Adds the devices for VMs to `offer`, and on a node for VMs marks those for containers as outgoing. On any other
+/// node only the `chosen` cards are for VMs.
 pub(crate) fn direct(
     orders: &Orders,
+    chosen: &BTreeSet<PciAddress>,
     bus: &Bus,
     inventory: &Inventory,
     earlier: &EarlierDrivers,
@@ -52,10 +54,12 @@ pub(crate) fn direct(
             .push(Finding::new(Reason::PassthroughRefused, "The PCI bus has no NVIDIA GPU to pass through"));
     }
     for card in bus.cards() {
-        let is_wanted = for_vms
-            && (card.main.is_gpu()
-                || sandbox.bind_nvswitches
-                || !card.functions().any(|it| earlier.contains_key(&it.address)) && card.main.is_on_vfio());
+        let is_wanted = chosen.contains(&card.main.address)
+            || for_vms
+                && (card.main.is_gpu()
+                    || sandbox.bind_nvswitches
+                    || !card.functions().any(|it| earlier.contains_key(&it.address))
+                        && card.main.is_on_vfio());
         if !is_wanted && card.functions().all(|function| !earlier.contains_key(&function.address)) {
             traffic.notes.extend(
                 (card.main.is_gpu() && card.main.is_on_vfio())
@@ -96,6 +100,12 @@ pub(crate) fn direct(
     traffic
 }
 
+impl Move {
+    pub fn is_to_vfio(&self) -> bool {
+        self.steps.iter().any(|(_, binding)| *binding == Binding::Vfio)
+    }
+}
+
 impl Traffic {
     fn schedule(
         &mut self,
@@ -112,9 +122,9 @@ impl Traffic {
         // The GPUs on a switch need it, and one that the driver cannot describe may be any pod's.
         let is_anyones = is_leaving
             && (card.main.is_switch() || (gpu.is_none() && card.main.driver.as_deref() == Some("nvidia")));
-        let claimed = holds.claims().filter(|claim| {
-            names.contains(claim) || (is_anyones && ResourceName::if_ours(claim.0.as_str()).is_some())
-        });
+        let claimed = holds
+            .claims()
+            .filter(|claim| names.contains(claim) || (is_anyones && claim.0.is_ours_with(&claim.1)));
         let own: Vec<_> = inventory
             .gpus
             .iter()
@@ -133,17 +143,11 @@ impl Traffic {
     }
 }
 
-/// The driver numbers only the GPUs that it has. Config files count those that are on VFIO too.
+/// Config files count the GPUs that are on VFIO too.
 pub(crate) fn as_configs_count(inventory: &Inventory, bus: &Bus) -> Inventory {
     let (mut counted, cards) = (inventory.clone(), bus.cards());
-    let away: Vec<_> = cards.iter().filter(|card| card.main.is_gpu() && card.main.is_on_vfio()).collect();
-    for gpu in counted.gpus.iter_mut().filter(|_| !away.is_empty()) {
-        gpu.index = cards
-            .iter()
-            .find(|card| card.main.address == gpu.pci_address)
-            .map_or(gpu.index, |card| card.index);
-    }
-    counted.unreadable.extend(away.iter().map(|card| UnreadableGpu {
+    let away = cards.iter().filter(|card| card.main.is_gpu() && card.main.is_on_vfio());
+    counted.unreadable.extend(away.map(|card| UnreadableGpu {
         index: card.index,
         cause: "it is bound to VFIO".to_owned(),
         lost: false,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use gpuwright_api::Reason;
 use gpuwright_machine::Installation;
 use gpuwright_model::{
-    DriverFiles, GpuIndex, Holds, Inventory, MpsDaemons, Offer, PluginSettings, ResourceName, join,
+    DriverFiles, Gpu, GpuIndex, Holds, Inventory, MpsDaemons, Offer, PluginSettings, ResourceName, join,
 };
 use gpuwright_planner::{Handover, Passages, cdi_file, mps_daemons};
 use tokio::time::Instant;
@@ -49,6 +49,10 @@ impl Provision {
             asked_at: Instant::now(),
             is_moving: false,
         }
+    }
+
+    pub fn is_moving(&self) -> bool {
+        self.is_moving
     }
 
     pub fn is_stopping_mps(&self) -> bool {
@@ -170,12 +174,19 @@ impl Provision {
                 MpsDaemons::new()
             }
         });
+        let is_free = |gpu: &&Gpu| {
+            offer.resources.values().flatten().any(|device| device.gpu == gpu.index && !device.outgoing)
+                && gpu.device_ids().all(|id| !holds.is_held(&id))
+        };
+        let applicants: Vec<_> =
+            inventory.gpus.iter().filter(|gpu| scheme.mps(&gpu.uuid).is_some()).filter(is_free).collect();
         let daemons = self.daemons.insert(mps_daemons(inventory, &scheme, holds, &before, offer));
         let told = if daemons.is_empty() && before.is_empty() {
             Ok(())
         } else {
             self.installation.want_mps(settings, daemons)
         };
+        let busy = "it takes in a new GPU only while it has no pods".to_owned();
         let (mut waiting, mut causes) = (BTreeSet::<GpuIndex>::new(), BTreeSet::new());
         for gpu in &inventory.gpus {
             let serving = |all: &MpsDaemons| {
@@ -184,15 +195,24 @@ impl Provision {
                     .map(|(name, _)| name.clone())
             };
             let wanted = serving(daemons);
-            let is_settled = match wanted.as_ref().map(|name| self.answers.get(name)) {
-                Some(Some(Ok(applied))) => applied.as_ref().is_none_or(|applied| serving(applied) == wanted),
-                Some(Some(Err(cause))) => {
-                    causes.insert(told.as_ref().err().unwrap_or(cause));
-                    false
-                }
-                Some(None) => false,
-                None => self.answers.values().flatten().flatten().all(|applied| serving(applied).is_none()),
-            };
+            let is_kept_out = wanted.is_none() && applicants.contains(&gpu);
+            causes.extend(is_kept_out.then_some(&busy));
+            let is_settled = !is_kept_out
+                && match wanted.as_ref().map(|name| self.answers.get(name)) {
+                    Some(Some(Ok(applied))) => applied.as_ref().is_none_or(|applied| {
+                        let sight = |all: &MpsDaemons| all.get(wanted.as_ref()?)?.visible.clone();
+                        // One that is about to start again would drop a client that came meanwhile.
+                        serving(applied) == wanted && sight(applied) == sight(daemons)
+                    }),
+                    Some(Some(Err(cause))) => {
+                        causes.insert(told.as_ref().err().unwrap_or(cause));
+                        false
+                    }
+                    Some(None) => false,
+                    None => {
+                        self.answers.values().flatten().flatten().all(|applied| serving(applied).is_none())
+                    }
+                };
             waiting.extend((!is_settled).then_some(gpu.index));
         }
         offer

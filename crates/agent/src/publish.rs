@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL, MigState, Reason, SIMULATED_LABEL};
-use gpuwright_model::ResourceName;
+use gpuwright_api::{
+    LAYOUT_STATE_LABEL, MIG_CONFIG_LABEL, MIG_STATE_LABEL, MigState, Reason, SIMULATED_LABEL,
+};
 use gpuwright_planner::{TIMESTAMP_LABEL, is_feature_label};
 use tokio::task::JoinSet;
 
@@ -20,12 +21,7 @@ use crate::{Cluster, ClusterError, Condition, LabelChanges, Labels, NodeView, St
 /// fails, or even runs without its device.
 pub(crate) fn counts(ledger: &Ledger, seen: &Acknowledgement, node: &NodeView) -> StatusChange {
     let mut change = StatusChange::default();
-    for name in node
-        .allocatable
-        .keys()
-        .filter(|name| ResourceName::if_ours(name.as_str()).is_some())
-        .chain(ledger.resources.keys())
-    {
+    for name in node.allocatable.keys().filter(|name| name.is_usual()).chain(ledger.resources.keys()) {
         let published = node.allocatable.get(name).copied();
         let allocatable = match ledger.resources.get(name) {
             Some(resource) if seen.current.contains(name) => {
@@ -182,6 +178,7 @@ impl Publisher {
         let mut labels: LabelChanges = labels.into_iter().map(|(key, value)| (key, Some(value))).collect();
         labels.extend((report.state_label == StateLabel::Remove).then(|| (MIG_STATE_LABEL.to_owned(), None)));
         labels.extend(report.own.clone());
+        labels.extend(report.layout_labels());
         labels.extend(report.features.iter().flat_map(|features| feature_changes(features, &node)));
         labels.retain(|key, value| node.label(key) != value.as_deref());
         let mut annotations = report.annotations.clone();
@@ -203,9 +200,11 @@ impl Publisher {
 
     /// `success` is the last thing written and the first thing taken back. Returns whether all was written.
     pub async fn report(&mut self, counts: StatusChange, report: &Report) -> bool {
-        let is_success = report.state() == MigState::Success;
+        let (is_success, node) = (report.state() == MigState::Success, self.node());
         let retracted = is_success
-            || self.node().state() != Some(MigState::Success.as_str())
+            || [MIG_STATE_LABEL, LAYOUT_STATE_LABEL]
+                .iter()
+                .all(|key| node.label(key) != Some(MigState::Success.as_str()))
             || self.labels(report).await;
         let written = self.status(counts, Some(report)).await;
         let labelled = (written || !is_success) && retracted && self.labels(report).await;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwright_api::Reason;
-use gpuwright_model::{Gpu, GpuUuid, Holds, Intent, Inventory, ResourceName, Role, join};
+use gpuwright_model::{Gpu, GpuUuid, Holds, Intent, Inventory, Role, join};
 use tokio::time::Instant;
 
 use crate::Seams;
@@ -188,10 +188,7 @@ impl Reboot {
 /// Everyone whom a reboot would take a GPU from.
 pub(crate) fn holders(inventory: &Inventory, holds: &Holds) -> String {
     // A pod whose device has vanished is still running.
-    let claimed = holds
-        .claims()
-        .filter(|(name, _)| ResourceName::if_ours(name.as_str()).is_some())
-        .map(|(_, id)| id.physical());
+    let claimed = holds.gpu_claims().map(|(_, id)| id.physical());
     let devices: Vec<_> = inventory.gpus.iter().flat_map(Gpu::device_ids).chain(claimed).collect();
     join(devices.iter().flat_map(|device| holds.holders(device)).collect::<BTreeSet<_>>())
 }

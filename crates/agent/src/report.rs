@@ -1,10 +1,11 @@
 //! What the node says about itself. Every part of the loop adds findings, and they become one condition here.
 
 pub(crate) use gpuwright_api::client::shorten;
-use gpuwright_api::{MigState, Reason};
+use gpuwright_api::{LAYOUT_REVISION_LABEL, LAYOUT_STATE_LABEL, MigState, Reason};
 use gpuwright_model::GpuIndex;
 
-use crate::{Condition, Labels};
+use crate::layout::LayoutWish;
+use crate::{Condition, LabelChanges, Labels};
 
 /// Enough for eight GPUs with a holder each, and small enough to read.
 pub(crate) const MOST_MESSAGE_BYTES: usize = 4000;
@@ -33,7 +34,7 @@ pub(crate) enum StateLabel {
     Write,
     /// It may be another manager's.
     Keep,
-    /// The node is not for containers.
+    /// The node is not for containers, or follows a layout.
     Remove,
 }
 
@@ -41,13 +42,14 @@ pub(crate) enum StateLabel {
 pub(crate) struct Report {
     pub state_label: StateLabel,
     /// Our own labels about the node.
-    pub own: crate::LabelChanges,
-    pub annotations: crate::LabelChanges,
+    pub own: LabelChanges,
+    pub annotations: LabelChanges,
     /// Whether `config` is a simulated pool's or an annotation's, rather than the label's.
     pub is_overlaid: bool,
     pub is_bare: bool,
     /// The value of the config label that this is about.
     pub config: Option<String>,
+    pub layout: LayoutWish,
     pub findings: Vec<Finding>,
     /// Worth saying, and no obstacle to `success`.
     pub notes: Vec<String>,
@@ -66,6 +68,23 @@ impl Report {
         self.reason().state()
     }
 
+    pub fn layout_name(&self) -> Option<&str> {
+        if let LayoutWish::Named(name, _) = &self.layout { Some(name) } else { None }
+    }
+
+    /// They are written together, so that nobody takes the state for that of another revision.
+    pub fn layout_labels(&self) -> LabelChanges {
+        let (state, revision) = match &self.layout {
+            LayoutWish::Unknown => return LabelChanges::new(),
+            LayoutWish::Unlabelled => (None, None),
+            LayoutWish::Named(_, object) => (
+                Some(self.state().as_str().to_owned()),
+                object.as_ref().ok().map(|object| object.revision.clone()),
+            ),
+        };
+        [(LAYOUT_STATE_LABEL.to_owned(), state), (LAYOUT_REVISION_LABEL.to_owned(), revision)].into()
+    }
+
     /// Whether this deserves an Event. Holders come and go without one, and so do the steps of a retry.
     pub fn is_transition_from(&self, before: &Self) -> bool {
         let failures = |report: &Self| {
@@ -76,7 +95,8 @@ impl Report {
                 .cloned()
                 .collect::<Vec<_>>()
         };
-        (self.reason(), &self.config, failures(self)) != (before.reason(), &before.config, failures(before))
+        (self.reason(), &self.config, self.layout_name(), failures(self))
+            != (before.reason(), &before.config, before.layout_name(), failures(before))
     }
 
     pub fn condition(&self) -> Condition {
@@ -89,6 +109,9 @@ impl Report {
             Reason::WaitingForFabric,
         ];
         let opening = match (&self.config, findings.is_empty()) {
+            (_, is_applied) if let Some(name) = self.layout_name() => {
+                Some(format!("Layout {name:?} is {}applied", if is_applied { "" } else { "not " }))
+            }
             (Some(name), false) if findings.iter().all(|finding| beside_mig.contains(&finding.reason)) => {
                 Some(format!("MIG config {name:?} is on the GPUs"))
             }

@@ -49,6 +49,9 @@ pub(crate) struct Saved {
     pub orders: Option<crate::orders::Orders>,
     /// Written before each function is given to VFIO.
     pub earlier_drivers: gpuwright_model::EarlierDrivers,
+    /// The last GpuLayout that could work, as it read then.
+    pub layout: Option<gpuwright_formats::layout::GpuLayout>,
+    pub identities: gpuwright_model::Identities,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -218,16 +221,21 @@ mod tests {
                    "chores_due": true, "earlier_drivers": {"0000:1a:00.0": "nvidia", "0000:1a:00.1": null},
         "orders": {"workload": "vm-passthrough", "serve": true, "partition": false, "rebind": true, "label": true, "validate": false,
         "policy": {"format": 1, "plugin": {"mig_strategy": "single"}, "default_strategy": "none", "mig_configmap": "mig", "plugin_configmap": "plugin",
-        "plugin_default": "any", "has_toolkit": true, "has_dcgm": true, "disabled": ["mig-manager"],
+        "plugin_default": "any", "has_toolkit": true, "has_dcgm": true, "has_rollouts": true, "disabled": ["mig-manager"],
         "sandbox": {"default_workload": "container", "mode": "kata", "bind_nvswitches": true, "gpu_alias": "", "nvswitch_alias": null}}},
 
                    "reboot": {"roles": {"GPU-b": {"mig": {"preset": {"fill": "1g.5gb"}}}}, "boot_id": "b1"},
                    "has_reboot_turn": true,
+                   "identities": {"0000:1a:00.0": ["GPU-a", "NVIDIA L4"]},
+                   "layout": {"name": "research", "entries": [{
+                       "select": {"index": [0], "product": "*L4", "uuid": ["GPU-a"], "pci": null}, "mig": {"1g.10gb": 3},
+                       "terms": {"outlet": "plugin", "resource": "nvidia.com/small", "share": {"method": "mps", "replicas": 2}}
+                   }]},
                    "plugin": {"key": "shared", "settings": {
                        "mig_strategy": "single", "list_strategies": ["cdi-cri"], "id_strategy": "index", "driver_root": "/d",
                        "sharing": {"method": "mps", "rename": true, "one_per_request": true, "replicas": {"nvidia.com/gpu": 4}}
                    }},
-                   "mps": {"nvidia.com/gpu": {"thread_percentage": 25, "gpus": {"GPU-b": {"index": 1, "memory_limit_mib": 10240}}}},
+                   "mps": {"nvidia.com/gpu": {"thread_percentage": 25, "visible": ["GPU-b"], "gpus": {"GPU-b": {"index": 1, "memory_limit_mib": 10240}}}},
                    "health": {
                        "strikes": {"MIG-a": {"gpu": "GPU-a", "xid": 94, "standing": "repeated", "boot_id": "b1"}},
                        "cordoned": ["GPU-c"],

@@ -32,6 +32,7 @@ pub async fn restore_cards(
     let bus = pci.bus().await.map_err(|error| error.0)?;
     let traffic = crate::passthrough::direct(
         &orders,
+        &Default::default(),
         &bus,
         &Inventory::default(),
         &saved.earlier_drivers,

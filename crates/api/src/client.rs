@@ -116,7 +116,8 @@ pub async fn follow<K>(
                     tracing::warn!("cannot watch {}: {complaint}", api.resource_url());
                 }
                 handle(Err(&error));
-                tokio::time::sleep(pause).await;
+                let is_unserved = matches!(&error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404);
+                tokio::time::sleep(if is_unserved && pause == LONGEST_PAUSE { POLL } else { pause }).await;
                 pause = (pause * 2).min(LONGEST_PAUSE);
             }
         }

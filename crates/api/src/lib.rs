@@ -3,11 +3,14 @@
 
 pub mod client;
 mod driver;
+pub mod gpu_node;
+mod layouts;
 mod nodes;
 pub mod probes;
 mod simulated;
 
 pub use driver::*;
+pub use layouts::*;
 pub use nodes::*;
 pub use simulated::*;
 
@@ -111,6 +114,10 @@ macro_rules! reasons {
                 }
             }
 
+            pub fn named(name: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|reason| reason.as_str() == name)
+            }
+
             pub fn state(self) -> MigState {
                 match self {
                     $(Self::$name => MigState::$state,)*
@@ -125,6 +132,10 @@ reasons! {
     Configured => Success,
     /// The selected config was edited, and edits are not applied.
     EditNotApplied => Pending,
+    /// An edit waits until the operator lets this node take it.
+    WaitingForTurn => Pending,
+    /// A GpuLayout needs a job that a deploy label or the policy has switched off.
+    SwitchedOff => Pending,
     /// One of NVIDIA's components is doing a job of the agent's on this node.
     WaitingForRival => Pending,
     /// A GPU that has to change is cordoned.
@@ -171,6 +182,8 @@ reasons! {
     MigUnsupported => Failed,
     /// The config is broken, or the label names one that does not exist.
     InvalidConfig => Failed,
+    /// The GpuLayout is missing or broken, or cannot work on this node.
+    InvalidLayout => Failed,
     /// NVML is missing, or the kernel module is not loaded.
     NoDriver => Failed,
     /// The simulated pool is unknown or broken, or so is the fault annotation.

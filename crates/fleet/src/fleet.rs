@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwright_agent::{
-    Configs, Duty, Kubernetes, MemoryStore, PluginChoices, PodView, Policy, Seams, Settings, pod_view,
+    Common, Configs, Duty, Kubernetes, MemoryStore, PluginChoices, PodView, Policy, Seams, Settings, pod_view,
 };
 use gpuwright_api::FLEET_LABEL;
 use gpuwright_api::client::follow;
@@ -44,6 +44,7 @@ pub struct Fleet {
     pub configs: watch::Receiver<Configs>,
     pub plugin_configs: watch::Receiver<PluginChoices>,
     pub directory: Arc<Directory>,
+    pub common: Arc<Common>,
     /// That of the agents' pods, to which questions about their nodes are passed on.
     pub namespace: String,
 }
@@ -170,7 +171,7 @@ impl Fleet {
 
     fn start(&self, name: &str, turns: &Arc<Semaphore>) -> Member {
         let (cluster, simulator) = (
-            Arc::new(Kubernetes::fed(self.client.clone(), name)),
+            Arc::new(Kubernetes::fed(self.client.clone(), name, self.common.clone())),
             Simulator::in_memory(Machine::new(name, &[])),
         );
         let (devices, host) = (Arc::<DeviceManager>::default(), Arc::<NoHost>::default());

@@ -9,6 +9,8 @@ use crate::Source;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
+    /// Worth knowing, and nothing to mend.
+    Note,
     Warning,
     Error,
 }
@@ -90,7 +92,11 @@ impl Diagnostic {
 
     /// With the offending line underlined, in colour. Print it through a stream that strips colour where unwanted.
     pub fn render(&self) -> String {
-        let level = if self.is_error() { Level::ERROR } else { Level::WARNING };
+        let level = match self.severity {
+            Severity::Note => Level::NOTE,
+            Severity::Warning => Level::WARNING,
+            Severity::Error => Level::ERROR,
+        };
         let snippet = self.location.as_ref().map(|location| {
             let (text, span) = location.excerpt();
             let snippet = Snippet::source(text).line_start(location.line()).path(location.file());

@@ -13,9 +13,12 @@ pub enum Kind {
     Checkpoint,
     PluginConfig,
     Topology,
+    Layout,
+    ClusterPolicy,
 }
 
 impl Kind {
+    /// Those that are no Kubernetes object.
     pub const ALL: [Self; 6] =
         [Self::MigConfigs, Self::Hooks, Self::Clients, Self::Checkpoint, Self::PluginConfig, Self::Topology];
 
@@ -28,6 +31,7 @@ impl Kind {
             Self::Checkpoint => "MigState",
             Self::PluginConfig => "sharing",
             Self::Topology => "nodePools",
+            Self::Layout | Self::ClusterPolicy => "spec",
         }
     }
 
@@ -38,15 +42,25 @@ impl Kind {
             Self::Hooks => "hooks.yaml",
             Self::Clients => "clients.yaml",
             Self::Checkpoint => "checkpoint.json",
-            Self::PluginConfig => "default",
+            Self::PluginConfig | Self::Layout | Self::ClusterPolicy => "default",
             Self::Topology => crate::topology::TOPOLOGY_KEY,
+        }
+    }
+
+    fn of_object(object: &Node) -> Option<Self> {
+        // Kyverno has a ClusterPolicy too.
+        match (object.get("kind")?.text()?, object.get("apiVersion").and_then(Node::text)) {
+            (crate::layout::KIND, _) => Some(Self::Layout),
+            ("ClusterPolicy", Some("nvidia.com/v1")) => Some(Self::ClusterPolicy),
+            _ => None,
         }
     }
 
     /// By its key, or by a misspelling of that, so that the format's own reader can point at it.
     fn of(root: &Node) -> Option<Self> {
         let keys = || root.map().unwrap_or_default().iter().filter_map(|(key, _)| key.text());
-        let exact = Self::ALL.into_iter().find(|kind| root.get(kind.key()).is_some());
+        let exact =
+            Self::of_object(root).or(Self::ALL.into_iter().find(|kind| root.get(kind.key()).is_some()));
         exact
             .or_else(|| Self::ALL.into_iter().find(|kind| crate::closest(kind.key(), keys()).is_some()))
             .or_else(|| crate::plugin::is_plugin_config(root).then_some(Self::PluginConfig))
@@ -146,7 +160,11 @@ pub fn documents(source: &Arc<Source>) -> Vec<Document> {
     let (mut budget, mut found) = (Budget::default(), Vec::new());
     for parsed in yaml::parse(source, &mut budget) {
         match &parsed {
-            Ok((root, _)) if root.get("apiVersion").is_some() && root.get("kind").is_some() => {
+            Ok((root, _))
+                if root.get("apiVersion").is_some()
+                    && root.get("kind").is_some()
+                    && Kind::of_object(root).is_none() =>
+            {
                 unwrap(root, &mut budget, &mut found);
             }
             _ => found.push(Document::new(parsed, None, source)),
@@ -159,11 +177,18 @@ fn unwrap(object: &Node, budget: &mut Budget, found: &mut Vec<Document>) {
     for item in object.get("items").and_then(Node::list).unwrap_or_default() {
         unwrap(item, budget, found);
     }
+    if let kind @ Some(_) = Kind::of_object(object) {
+        return found.push(Document { kind, key: None, parsed: Ok((object.clone(), Vec::new())) });
+    }
     // The items of a ConfigMapList carry no kind.
     if object.get("kind").is_some_and(|kind| kind.text() != Some("ConfigMap")) {
         return;
     }
-    for (key, value) in object.get("data").and_then(Node::map).unwrap_or_default() {
+    object.get("data").into_iter().for_each(|data| unwrap_data(data, budget, found));
+}
+
+pub(crate) fn unwrap_data(data: &Node, budget: &mut Budget, found: &mut Vec<Document>) {
+    for (key, value) in data.map().unwrap_or_default() {
         let name = key.text().unwrap_or_default();
         match value.embedded(name) {
             // An empty key is a plugin config that sets nothing.

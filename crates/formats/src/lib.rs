@@ -8,11 +8,13 @@ mod clients;
 mod diagnostic;
 mod document;
 mod hooks;
+pub mod layout;
 pub mod mig;
 pub mod plugin;
 mod source;
 pub mod topology;
 pub mod unit_override;
+mod values;
 mod yaml;
 
 pub use clients::ClientsFile;

@@ -48,8 +48,7 @@ const SECTIONS: [(&str, &[&str]); 7] = [
     ("imex", &["channelIDs", "required"]),
 ];
 const BLOCK: [&str; 3] = ["renameByDefault", "failRequestsGreaterThanOne", "resources"];
-const NO_EFFECT: &str =
-    "it has no effect, as with NVIDIA's plugin: every device of a resource is shared, under its usual name";
+const NO_EFFECT: &str = "it has no effect, as with NVIDIA's plugin: every device of a resource is shared, under its usual name. A GpuLayout can choose GPUs and name their resource";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PluginFile {
@@ -231,6 +230,7 @@ impl PluginFile {
         let both = reader.at("sharing.timeSlicing").filter(|_| mps.is_some());
         reader.found.extend(both.map(|node| node.warning("timeSlicing is ignored beside mps")));
         let settings = PluginSettings {
+            terms: None,
             sharing: mps.or(time_slicing),
             mig_strategy: reader.word("flags.migStrategy"),
             fail_on_init_error: reader.switch("flags.failOnInitError"),

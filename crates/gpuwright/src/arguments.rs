@@ -1,6 +1,7 @@
 //! Reads the command line as the Go programs that gpuwright stands in for do.
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use clap::{Arg, ArgAction, Command, Parser};
 
@@ -10,7 +11,9 @@ use crate::output::Exit;
 pub const SWITCH: &str = "true|false";
 
 pub fn parse<T: Parser>() -> Result<T, clap::Error> {
-    let command = lenient(T::command());
+    let is_plugin =
+        std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("kubectl-gpuwright"));
+    let command = lenient(if is_plugin { T::command().bin_name("kubectl gpuwright") } else { T::command() });
     let arguments: Vec<_> = std::env::args_os().map(|argument| with_two_dashes(&command, argument)).collect();
     T::from_arg_matches(&command.try_get_matches_from(arguments)?)
 }

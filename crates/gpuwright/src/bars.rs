@@ -4,9 +4,10 @@ use anstyle::{AnsiColor, Style};
 use gpuwright_model::{Gpu, MigMode, Slot};
 
 const WIDTH: usize = 72;
+const MOST_UNITS: usize = 64;
 
 pub const BOLD: Style = Style::new().bold();
-const FAINT: Style = Style::new().dimmed();
+pub const FAINT: Style = Style::new().dimmed();
 
 /// A scale that suits all of `layouts`, so that bars drawn one above another line up.
 pub struct Scale {
@@ -14,10 +15,16 @@ pub struct Scale {
     columns_per_unit: usize,
 }
 
+impl Default for Scale {
+    fn default() -> Self {
+        Self { units: 1, columns_per_unit: WIDTH }
+    }
+}
+
 impl Scale {
     pub fn new(gpu: &Gpu, layouts: &[&[Slot]]) -> Self {
         let ends = gpu.profiles().iter().flat_map(|profile| &profile.placements).map(|at| at.end() as usize);
-        let units = ends.max().unwrap_or(8).max(1);
+        let units = ends.max().unwrap_or(8).clamp(1, MOST_UNITS);
         let needs =
             |slot: &Slot| (label(slot).chars().count() + 1).div_ceil(slot.placement.size.max(1) as usize);
         Self {
@@ -34,30 +41,39 @@ impl Scale {
     /// Instances that are not in `other` are drawn in `color`.
     pub fn bar(&self, mode: MigMode, slots: &[Slot], other: &[Slot], color: AnsiColor) -> String {
         if mode == MigMode::Off {
-            return self.cell("whole GPU", self.units, Style::new()) + "│";
+            return self.whole("whole GPU", Style::new());
         }
+        self.slices(slots, |slot| {
+            let is_shared =
+                other.iter().any(|one| one.placement == slot.placement && label(one) == label(slot));
+            ("", if is_shared { Style::new() } else { color.on_default() })
+        })
+    }
+
+    pub fn whole(&self, text: &str, style: Style) -> String {
+        self.cell(text, self.units, style) + "│"
+    }
+
+    /// `look` gives each instance a mark of at most one column, and a style.
+    pub fn slices(&self, slots: &[Slot], look: impl Fn(&Slot) -> (&str, Style)) -> String {
         let mut slots: Vec<_> = slots.iter().collect();
         slots.sort_by_key(|slot| slot.placement);
         let (mut bar, mut next) = (String::new(), 0);
         for slot in slots {
-            let is_shared =
-                other.iter().any(|one| one.placement == slot.placement && label(one) == label(slot));
+            let (mark, style) = look(slot);
             bar += &self.gap(next, slot.placement.start as usize);
-            bar += &self.cell(
-                &label(slot),
-                slot.placement.size as usize,
-                if is_shared { Style::new() } else { color.on_default() },
-            );
+            bar += &self.cell(&(label(slot) + mark), slot.placement.size as usize, style);
             next = slot.placement.end() as usize;
         }
         bar + &self.gap(next, self.units) + "│"
     }
 
     pub fn unknown(&self) -> String {
-        self.cell("known once MIG is on", self.units, FAINT) + "│"
+        self.whole("known once MIG is on", FAINT)
     }
 
     fn gap(&self, from: usize, to: usize) -> String {
+        let to = to.min(self.units);
         if to > from {
             self.cell(&"·".repeat((to - from) * self.columns_per_unit - 1), to - from, FAINT)
         } else {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use gpuwright_formats::{Invalid, Source};
 use gpuwright_machine::{DriverGate, Gpus, LockFile, MACHINE_LINK, NvmlProcess, Pci, Roots, Sysfs};
-use gpuwright_model::{Inventory, join};
+use gpuwright_model::{Bus, Inventory, join};
 use gpuwright_sim::{Capture, Machine, SimGpus, SimPci, Simulator, parse_spec};
 
 /// Seeds the UUIDs of a simulated machine that is no node.
@@ -117,6 +117,14 @@ impl HardwareArgs {
 
     pub async fn inventory(&self) -> Result<Inventory> {
         Ok(self.open()?.gpus.inventory().await?)
+    }
+
+    /// With the GPUs numbered as the agent numbers them.
+    pub async fn survey(&self) -> Result<(Inventory, Bus)> {
+        let hardware = self.open()?;
+        let inventory = hardware.gpus.inventory().await?;
+        let bus = hardware.pci(Path::new("/")).bus().await.unwrap_or_default();
+        Ok((inventory.numbered_by(&bus), bus))
     }
 
     /// For commands whose effect would be lost with a throwaway machine.

@@ -5,6 +5,7 @@ mod autoscalers;
 mod bars;
 mod check;
 mod cleanup;
+mod doctor;
 mod driver;
 mod hardware;
 mod inspect;
@@ -14,8 +15,10 @@ mod node;
 mod operator;
 mod output;
 mod plan;
+mod remote;
 mod selftest;
 mod sim;
+mod status;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -43,9 +46,13 @@ enum Command {
     Operator(operator::Args),
     /// Remove all that gpuwright added to a cluster, and leave MIG instances and running pods alone
     Cleanup(cleanup::Args),
+    /// Show the cluster's GPUs, with their layouts and pods
+    Status(status::Args),
+    /// Find out why a node is not right, and how to mend it
+    Doctor(doctor::Args),
     /// Show this machine's GPUs and their layouts
     Inspect(inspect::Args),
-    /// Show what a config would change, and what the node would then offer
+    /// Show what a config or layout would change, and what the node would then offer
     Plan(plan::Args),
     /// Validate files, with no GPU or cluster
     Check(check::Args),
@@ -97,6 +104,8 @@ async fn run() -> Result<()> {
         Command::Agent(args) => node::run_agent(*args, &hardware).await,
         Command::Operator(args) => operator::run(args).await,
         Command::Cleanup(args) => cleanup::run(args, &hardware).await,
+        Command::Status(args) => status::run(&args).await,
+        Command::Doctor(args) => doctor::run(&args, &hardware).await,
         Command::Inspect(args) => inspect::run(&args, &hardware).await,
         Command::Plan(args) => plan::run(&args, &hardware).await,
         Command::Check(args) => check::run(&args, &hardware).await,

@@ -123,12 +123,16 @@ impl Supervisor {
     /// Does all that it can, and returns the first failure.
     async fn follow(&mut self, wanted: &MpsDaemons) -> Result<()> {
         let mut outcome = Ok(());
-        for resource in self.applied.clone().into_keys().filter(|resource| !wanted.contains_key(resource)) {
+        let is_wanted = |resource, daemon: &MpsDaemon| {
+            wanted.get(resource).is_some_and(|it| it.visible == daemon.visible)
+        };
+        let applied = self.applied.clone();
+        for (resource, _) in applied.iter().filter(|(resource, daemon)| !is_wanted(resource, daemon)) {
             tracing::info!("stopping the MPS control daemon of {resource}");
             // One that does not answer has stopped already.
-            drop(self.folder.tell(&resource, "quit", DEADLINE).await);
-            drop(fs::remove_file(self.folder.of(&resource, ".started")));
-            self.applied.remove(&resource);
+            drop(self.folder.tell(resource, "quit", DEADLINE).await);
+            drop(fs::remove_file(self.folder.of(resource, ".started")));
+            self.applied.remove(resource);
         }
         for gpu in self
             .exclusive
@@ -157,7 +161,7 @@ impl Supervisor {
         if !is_running {
             tracing::info!("starting the MPS control daemon of {resource}");
             // Until it has its limits, the agent must not take it for ready.
-            self.applied.entry(resource.clone()).or_default().gpus.clear();
+            self.applied.insert(resource.clone(), MpsDaemon { gpus: Default::default(), ..daemon.clone() });
             self.folder.write(MpsFolder::APPLIED, &self.applied).map_err(|cause| anyhow!(cause))?;
             ["pipe", "log"].iter().try_for_each(|name| fs::create_dir_all(self.folder.of(resource, name)))?;
             // Under SELinux containers may use only such files. Elsewhere this fails, and does not matter.
@@ -168,7 +172,11 @@ impl Supervisor {
                 rustix::fs::XattrFlags::REPLACE,
             );
             let mut command = self.folder.control(resource).map_err(|cause| anyhow!(cause))?;
-            command.arg("-d");
+            let visible = daemon
+                .visible
+                .as_ref()
+                .map(|gpus| gpus.iter().map(GpuUuid::as_str).collect::<Vec<_>>().join(","));
+            command.arg("-d").envs(visible.map(|list| ("CUDA_VISIBLE_DEVICES", list)));
             finish(command, "starting the MPS control daemon").await?;
         }
         let limits = daemon.gpus.values().filter_map(|gpu| {

@@ -16,6 +16,9 @@ pub struct Args {
     /// Tells this operator from others in the election [default: random]
     #[arg(long, env = "POD_NAME", value_name = "NAME")]
     identity: Option<String>,
+    /// Take an edit to the MIG or plugin ConfigMap through this many nodes at a time, such as 5 or 10% [default: all at once]
+    #[arg(long, env = "GPUWRIGHT_MAX_UNAVAILABLE", value_name = "NODES")]
+    max_unavailable: Option<gpuwright_model::Budget>,
 }
 
 /// The flags that `cleanup` takes too.
@@ -43,6 +46,7 @@ impl ClusterArgs {
         Settings {
             namespace: self.namespace.clone(),
             identity: None,
+            max_unavailable: None,
             image: self.image.clone().unwrap_or_default(),
             fallback_images: std::env::vars_os()
                 .filter_map(|(name, value)| {
@@ -67,7 +71,7 @@ impl ClusterArgs {
     }
 }
 
-pub async fn run(Args { cluster, identity }: Args) -> Result<()> {
+pub async fn run(Args { cluster, identity, max_unavailable }: Args) -> Result<()> {
     output::start_logs(Logs::Daemon, false);
     let (shutdown, client, pulse) = (
         termination()?,
@@ -78,7 +82,11 @@ pub async fn run(Args { cluster, identity }: Args) -> Result<()> {
         .image
         .clone()
         .unwrap_or(concat!("localhost/gpuwright:", env!("CARGO_PKG_VERSION")).to_owned());
-    let operator = Operator::new(client, Settings { identity, image, ..cluster.settings() }, pulse.clone());
+    let operator = Operator::new(
+        client,
+        Settings { identity, image, max_unavailable, ..cluster.settings() },
+        pulse.clone(),
+    );
     cluster.serve(move |path| pulse.answer(path)).await?;
     operator.run(shutdown).await;
     Ok(())

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use gpuwright_model::{DriverFiles, Inventory, MpsDaemons, PluginSettings, ResourceName};
+use gpuwright_model::{DriverFiles, Inventory, MpsDaemons, PluginSettings, ResourceName, RuntimeSetup};
 use serde_json::Value;
 
 use crate::{MpsFolder, Roots, below, files, management, replace_file};
@@ -21,6 +21,10 @@ pub trait Installation: Send + Sync {
     /// Brings the container toolkit's own spec up to date with the instances. `hook` is that toolkit's, on the host.
     async fn refresh_management_spec(&self, _hook: &Path) -> Result<(), String> {
         Ok(())
+    }
+
+    fn runtime(&self) -> Option<RuntimeSetup> {
+        None
     }
 
     /// The machine's product name.
@@ -79,6 +83,10 @@ impl Installation for HostInstallation {
     async fn refresh_management_spec(&self, hook: &Path) -> Result<(), String> {
         let Some((host, roots)) = self.host.as_ref().zip(self.roots.as_ref()) else { return Ok(()) };
         management::refresh(host, roots, hook, &self.cdi_folder).await
+    }
+
+    fn runtime(&self) -> Option<RuntimeSetup> {
+        crate::runtime_setup(self.host.as_ref().filter(|_| self.roots.is_some())?)
     }
 
     fn machine_name(&self, settings: &PluginSettings) -> Option<String> {

@@ -37,8 +37,7 @@ impl MpsFolder {
         let stored: Stored<MpsDaemons> =
             serde_json::from_slice(&fs::read(self.path.join(name)).ok()?).ok()?;
         // The names become paths.
-        let is_sound =
-            |name: &ResourceName| matches!(name.as_str(), "nvidia.com/gpu" | "nvidia.com/gpu.shared");
+        let is_sound = |name: &ResourceName| ResourceName::chosen(name.as_str()).is_ok();
         (stored.format == FORMAT && stored.daemons.keys().all(is_sound)).then_some(stored.daemons)
     }
 

@@ -70,10 +70,14 @@ pub type MpsDaemons = BTreeMap<ResourceName, MpsDaemon>;
 pub struct MpsDaemon {
     pub thread_percentage: u32,
     pub gpus: BTreeMap<GpuUuid, MpsGpu>,
+    /// The only GPUs that it may see, which are fixed at its start. `None` is all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub visible: Option<Vec<GpuUuid>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MpsGpu {
+    /// As its daemon counts.
     pub index: GpuIndex,
     /// `None` where the GPU reports no memory size.
     pub memory_limit_mib: Option<u64>,

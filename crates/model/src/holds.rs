@@ -28,6 +28,8 @@ pub enum Holder {
         pid: u32,
         name: Option<String>,
     },
+    /// One of the others, as an agent has put it into words.
+    Described(String),
 }
 
 impl fmt::Display for Holder {
@@ -38,6 +40,7 @@ impl fmt::Display for Holder {
             Self::StartingPod => f.write_str("a pod that is starting"),
             Self::Process { pid, name: Some(name) } => write!(f, "process {pid} ({name})"),
             Self::Process { pid, name: None } => write!(f, "process {pid}"),
+            Self::Described(text) => f.write_str(text),
         }
     }
 }
@@ -47,6 +50,8 @@ pub struct Holds {
     holders: BTreeMap<DeviceId, BTreeSet<Holder>>,
     /// The names under which the kubelet counts devices as taken. A host process holds without a claim.
     claims: BTreeSet<(ResourceName, DeviceId)>,
+    /// The names of the cards that are passed through. By name and ID alone they cannot be told from network cards.
+    pub vm_resources: BTreeSet<ResourceName>,
 }
 
 impl Holds {
@@ -86,6 +91,11 @@ impl Holds {
 
     pub fn claims(&self) -> impl Iterator<Item = &(ResourceName, DeviceId)> {
         self.claims.iter()
+    }
+
+    /// The claims on GPUs, whether or not their devices still exist.
+    pub fn gpu_claims(&self) -> impl Iterator<Item = &(ResourceName, DeviceId)> {
+        self.claims().filter(|(name, device)| name.is_ours_with(device) || self.vm_resources.contains(name))
     }
 
     pub fn holders(&self, device: &DeviceId) -> impl Iterator<Item = &Holder> + use<'_> {

@@ -123,6 +123,10 @@ impl ComputeProfileIndex {
     /// The compute slices of each constant, in order.
     const SLICES: [u32; 9] = [1, 2, 3, 4, 7, 8, 6, 1, 7];
 
+    pub fn of_slices(slices: u32) -> Option<Self> {
+        (0..).zip(Self::SLICES).find(|(_, own)| *own == slices).map(|(index, _)| Self(index))
+    }
+
     pub fn slices(self) -> Option<u32> {
         Self::SLICES.get(self.0 as usize).copied()
     }

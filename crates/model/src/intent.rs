@@ -1,11 +1,14 @@
 //! What is wanted of each GPU. Every input format compiles to this.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ComputeProfileIndex, GpuUuid, MigMode, Placement, Profile, ProfileIndex, ProfileName, Suffix};
+use crate::{
+    ComputeProfileIndex, GpuUuid, MigMode, MigStrategy, PciAddress, Placement, PluginSettings, Profile,
+    ProfileIndex, ProfileName, Sharing, Suffix, Terms,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Intent {
@@ -13,9 +16,23 @@ pub struct Intent {
     pub roles: BTreeMap<GpuUuid, Role>,
     /// Where instances stood before. Between equally small changes these places win, so that device IDs return.
     pub familiar: BTreeMap<GpuUuid, Vec<Slot>>,
+    /// How each GPU is offered. `None` leaves that to the plugin's config.
+    pub terms: Option<BTreeMap<GpuUuid, Terms>>,
+    /// The cards that go to VMs.
+    pub passthrough: BTreeSet<PciAddress>,
 }
 
 impl Intent {
+    /// These win over all others. Only the strategy `mixed` can name GPUs that differ.
+    pub fn plugin_settings(&self) -> PluginSettings {
+        self.terms.clone().map_or_else(PluginSettings::default, |terms| PluginSettings {
+            mig_strategy: Some(MigStrategy::Mixed),
+            sharing: Some(Sharing::default()),
+            terms: Some(terms),
+            ..PluginSettings::default()
+        })
+    }
+
     pub fn role(&self, gpu: &GpuUuid) -> &Role {
         self.roles.get(gpu).unwrap_or(&Role::AsIs)
     }

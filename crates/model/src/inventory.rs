@@ -1,11 +1,12 @@
 //! What the machine says about its GPUs.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ComputeId, ComputeProfileIndex, ComputeSlot, DeviceId, GpuIndex, GpuUuid, InstanceId, Layout, Minor,
+    Bus, ComputeId, ComputeProfileIndex, ComputeSlot, DeviceId, GpuIndex, GpuUuid, InstanceId, Layout, Minor,
     PciAddress, PciId, Placement, Profile, ProfileName, Slot,
 };
 
@@ -18,9 +19,42 @@ pub struct Inventory {
     pub links: Vec<Link>,
     /// GPUs that the driver counts but could not describe. They keep their place in the numbering.
     pub unreadable: Vec<UnreadableGpu>,
+    /// The driver's own numbers, where they differ.
+    #[serde(skip)]
+    pub driver_indices: BTreeMap<GpuIndex, GpuIndex>,
 }
 
 impl Inventory {
+    /// The driver numbers only the GPUs that it has. This counts every card on the bus, as people and files do.
+    pub fn numbered_by(mut self, bus: &Bus) -> Self {
+        let cards = bus.cards();
+        let is_read = |address: &PciAddress| self.gpus.iter().any(|gpu| gpu.pci_address == *address);
+        let owned = cards.iter().filter(|card| {
+            card.main.is_gpu()
+                && (card.main.driver.as_deref() == Some("nvidia") || is_read(&card.main.address))
+        });
+        let mut numbers: BTreeMap<GpuIndex, GpuIndex> =
+            (0..).map(GpuIndex).zip(owned.map(|card| card.index)).collect();
+        for gpu in &self.gpus {
+            // A bus that lacks one is not this driver's.
+            let Some(card) = cards.iter().find(|card| card.main.address == gpu.pci_address) else {
+                return self;
+            };
+            numbers.insert(gpu.index, card.index);
+        }
+        numbers.retain(|driver, ours| driver != ours);
+        let links = self.links.iter_mut().flat_map(|link| &mut link.gpus);
+        let unreadable = self.unreadable.iter_mut().map(|gpu| &mut gpu.index);
+        for index in self.gpus.iter_mut().map(|gpu| &mut gpu.index).chain(unreadable).chain(links) {
+            *index = *numbers.get(index).unwrap_or(index);
+        }
+        Self { driver_indices: numbers.into_iter().map(|(driver, ours)| (ours, driver)).collect(), ..self }
+    }
+
+    pub fn driver_index(&self, index: GpuIndex) -> GpuIndex {
+        self.driver_indices.get(&index).copied().unwrap_or(index)
+    }
+
     pub fn gpu(&self, uuid: &GpuUuid) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.uuid == *uuid)
     }

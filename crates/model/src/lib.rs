@@ -3,6 +3,7 @@
 //! An [`Intent`] says what is wanted, an [`Inventory`] what the machine has, and [`Holds`] who is using it.
 //! From those the planner derives a [`Plan`] for the hardware and an [`Offer`] for the kubelet.
 
+mod budget;
 mod handover;
 mod holds;
 mod ids;
@@ -14,7 +15,10 @@ mod plan;
 mod plugin;
 mod policy;
 mod profile;
+mod runtime;
+mod terms;
 
+pub use budget::*;
 pub use handover::*;
 pub use holds::*;
 pub use ids::*;
@@ -26,6 +30,8 @@ pub use plan::*;
 pub use plugin::*;
 pub use policy::*;
 pub use profile::*;
+pub use runtime::*;
+pub use terms::*;
 
 /// Joins items into the comma-separated list that messages use.
 pub fn join<T: std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {

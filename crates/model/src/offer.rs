@@ -21,10 +21,29 @@ impl ResourceName {
         self.as_str().starts_with("nvidia.com/")
     }
 
-    /// The name, if it is one that gpuwright could offer to containers.
-    pub fn if_ours(name: &str) -> Option<Self> {
-        (name.trim_end_matches(".shared") == Self::GPU || name.starts_with(Self::MIG_PREFIX))
-            .then(|| Self::new(name))
+    /// A name that a user has chosen. Such names become folders, and the admission policy allows no other domain.
+    pub fn chosen(name: &str) -> Result<Self, String> {
+        let is_edge = |c: char| c.is_ascii_alphanumeric();
+        let is_legal = |rest: &str| {
+            rest.len() <= 63
+                && rest.starts_with(is_edge)
+                && rest.ends_with(is_edge)
+                && rest.chars().all(|c| is_edge(c) || "-_.".contains(c))
+        };
+        name.strip_prefix("nvidia.com/").filter(|rest| is_legal(rest)).map(|_| Self::new(name)).ok_or_else(|| {
+            format!("{name:?} is not nvidia.com/ and then up to 63 letters, digits, -, _ and ., as in nvidia.com/gpu.small")
+        })
+    }
+
+    /// Whether it is one of the usual names of GPUs and MIG devices.
+    pub fn is_usual(&self) -> bool {
+        self.as_str().trim_end_matches(".shared") == Self::GPU || self.as_str().starts_with(Self::MIG_PREFIX)
+    }
+
+    /// Whether a device of this resource is one that gpuwright could offer to containers.
+    pub fn is_ours_with(&self, device: &DeviceId) -> bool {
+        self.is_usual()
+            || (self.is_nvidias() && ["GPU-", "MIG-"].iter().any(|kind| device.as_str().starts_with(kind)))
     }
 }
 

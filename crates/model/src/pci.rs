@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{GpuIndex, PciAddress, PciId};
+use crate::{GpuIndex, GpuUuid, Inventory, PciAddress, PciId};
 
 pub const NVIDIA_VENDOR: u32 = 0x10de;
 
@@ -128,3 +128,35 @@ pub enum Binding {
 
 /// For each function that was given to VFIO, the driver that it had before, if that is known.
 pub type EarlierDrivers = BTreeMap<PciAddress, Option<String>>;
+
+/// The UUID and product of the GPU that was last seen at each address. A card on VFIO does not say who it is.
+pub type Identities = BTreeMap<PciAddress, (GpuUuid, String)>;
+
+/// A GPU as a selector sees it, whatever its driver.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seat {
+    pub index: GpuIndex,
+    pub address: PciAddress,
+    pub identity: Option<(GpuUuid, String)>,
+}
+
+impl Seat {
+    pub fn all(inventory: &Inventory, bus: &Bus, earlier: &Identities) -> Vec<Self> {
+        let read = inventory.gpus.iter().map(|gpu| Self {
+            index: gpu.index,
+            address: gpu.pci_address.clone(),
+            identity: Some((gpu.uuid.clone(), gpu.product.clone())),
+        });
+        let others = bus.cards().into_iter().filter(|card| {
+            card.main.is_gpu() && inventory.gpus.iter().all(|gpu| gpu.pci_address != card.main.address)
+        });
+        let others = others.map(|Card { index, main, .. }| Self {
+            index,
+            identity: earlier.get(&main.address).cloned(),
+            address: main.address,
+        });
+        let mut all: Vec<_> = read.chain(others).collect();
+        all.sort_by_key(|seat| seat.index);
+        all
+    }
+}

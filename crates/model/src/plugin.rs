@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ResourceName;
+use crate::{GpuUuid, Outlet, ResourceName, Share, Terms};
 
 macro_rules! keywords {
     ($(#[$doc:meta])* $name:ident, $what:literal { $($(#[$about:meta])* $variant:ident = $word:literal,)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         pub enum $name {
             $($(#[$about])* #[serde(rename = $word)] $variant,)*
         }
@@ -114,29 +114,37 @@ pub struct Sharing {
 pub struct Scheme {
     pub strategy: MigStrategy,
     pub sharing: Sharing,
+    /// For a GPU that is named here, these take the place of `sharing`.
+    pub terms: BTreeMap<GpuUuid, Terms>,
 }
 
 impl From<MigStrategy> for Scheme {
     fn from(strategy: MigStrategy) -> Self {
-        Self { strategy, sharing: Sharing::default() }
+        Self { strategy, ..Self::default() }
     }
 }
 
 impl Scheme {
-    /// The name under which a resource is offered, and its number of replicas if it is shared.
-    pub fn share(&self, resource: &ResourceName) -> (ResourceName, Option<u32>) {
-        match self.sharing.replicas.get(resource).copied() {
-            Some(replicas) if self.sharing.rename => {
-                (ResourceName::new(format!("{resource}.shared")), Some(replicas))
-            }
-            replicas => (resource.clone(), replicas),
+    pub fn outlet(&self, gpu: &GpuUuid) -> Outlet {
+        self.terms.get(gpu).map_or(Outlet::Plugin, |terms| terms.outlet)
+    }
+
+    /// The name under which a GPU offers the devices that are usually called `usual`, and how it shares them.
+    pub fn share(&self, gpu: &GpuUuid, usual: &ResourceName) -> (ResourceName, Option<Share>) {
+        if let Some(terms) = self.terms.get(gpu) {
+            return (terms.resource.as_ref().unwrap_or(usual).clone(), terms.share);
+        }
+        let Sharing { method, rename, replicas, .. } = &self.sharing;
+        match replicas.get(usual).map(|&replicas| Share { method: *method, replicas }) {
+            share @ Some(_) if *rename => (ResourceName::new(format!("{usual}.shared")), share),
+            share => (usual.clone(), share),
         }
     }
 
-    /// The resource that MPS serves, under its offered name, and its replicas.
-    pub fn mps(&self) -> Option<(ResourceName, u32)> {
-        let (name, replicas) = self.share(&ResourceName::gpu());
-        Some((name, replicas.filter(|_| self.sharing.method == SharingMethod::Mps)?))
+    /// If MPS serves a GPU, the name that it is offered under, and its replicas.
+    pub fn mps(&self, gpu: &GpuUuid) -> Option<(ResourceName, u32)> {
+        let (name, share) = self.share(gpu, &ResourceName::gpu());
+        Some((name, share.filter(|share| share.method == SharingMethod::Mps)?.replicas))
     }
 }
 
@@ -160,6 +168,8 @@ macro_rules! settings {
 settings! {
     mig_strategy: MigStrategy,
     sharing: Sharing,
+    /// From a GpuLayout.
+    terms: BTreeMap<GpuUuid, Terms>,
     fail_on_init_error: bool,
     /// On the host, as are the next three.
     driver_root: PathBuf,
@@ -193,6 +203,7 @@ impl PluginSettings {
         Scheme {
             strategy: self.mig_strategy.unwrap_or_default(),
             sharing: self.sharing.clone().unwrap_or_default(),
+            terms: self.terms.clone().unwrap_or_default(),
         }
     }
 

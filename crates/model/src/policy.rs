@@ -57,6 +57,8 @@ pub struct NodePolicy {
     /// Whether the operator runs the container toolkit, and whether it runs DCGM or its exporter.
     pub has_toolkit: bool,
     pub has_dcgm: bool,
+    /// Whether an edit to the configs waits for a turn.
+    pub has_rollouts: bool,
 }
 
 impl NodePolicy {

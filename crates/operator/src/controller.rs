@@ -24,6 +24,7 @@ use crate::operands::OPERAND_LABEL;
 use crate::pod::RawPod;
 use crate::status::Status;
 use crate::upgrader::{DriverReport, Upgrader};
+use crate::usher::Usher;
 use crate::world::{World, watch, whole};
 use crate::{Design, Landscape, Node, Pulse, Settings, Surroundings, design};
 
@@ -102,23 +103,25 @@ impl Operator {
                     .inspect(|_| self.news.notify_one());
             },
         );
-        let others = Kind::OPERANDS.into_iter().chain([Kind::ClusterPolicy]).map(async |kind| {
-            let (api, one) = (kind.objects(client, namespace), ListParams::default().limit(1));
-            while kind == Kind::ServiceMonitor && request("Looking for a CRD", api.list(&one)).await.is_err()
-            {
-                sleep(CRD_PERIOD).await;
-            }
-            watch(api, Config::default(), |event| {
-                let mut world = self.world.borrow_mut();
-                let before = world.policies().first().map(|policy| policy["spec"].clone());
-                world.store(kind).take(event, whole).inspect(|_| self.news.notify_one());
-                // No node may be labelled by a policy that is known to be out of date.
-                if world.policies().first().map(|policy| &policy["spec"]) != before.as_ref() {
-                    self.labeller.follow(None, &world);
+        let others =
+            Kind::OPERANDS.into_iter().chain([Kind::ClusterPolicy, Kind::GpuLayout]).map(async |kind| {
+                let (api, one) = (kind.objects(client, namespace), ListParams::default().limit(1));
+                while matches!(kind, Kind::ServiceMonitor | Kind::GpuLayout)
+                    && request("Looking for a CRD", api.list(&one)).await.is_err()
+                {
+                    sleep(CRD_PERIOD).await;
                 }
-            })
-            .await;
-        });
+                watch(api, Config::default(), |event| {
+                    let mut world = self.world.borrow_mut();
+                    let before = world.policies().first().map(|policy| policy["spec"].clone());
+                    world.store(kind).take(event, whole).inspect(|_| self.news.notify_one());
+                    // No node may be labelled by a policy that is known to be out of date.
+                    if world.policies().first().map(|policy| &policy["spec"]) != before.as_ref() {
+                        self.labeller.follow(None, &world);
+                    }
+                })
+                .await;
+            });
         tokio::join!(nodes, pods, drivers, futures::future::join_all(others));
     }
 
@@ -130,6 +133,7 @@ impl Operator {
             written: BTreeMap::new(),
         };
         let upgrader = Upgrader::new(&self.client, &self.settings, &self.world);
+        let mut usher = Usher::new(&self.client, &self.settings, &self.world);
         let (mut memory, mut retried) =
             (Memory { applier, upgrader, rival: None, has_checked_namespace: false }, Instant::now());
         loop {
@@ -137,7 +141,12 @@ impl Operator {
                 self.labeller.retry();
                 retried = Instant::now();
             }
-            if self.world.borrow().is_complete() && self.pass(&mut memory).await {
+            let is_rolling =
+                self.world.borrow().nodes.is_complete && self.leader.leads() && usher.advance().await;
+            if is_rolling {
+                self.news.notify_one();
+            }
+            if (self.world.borrow().is_complete() && self.pass(&mut memory).await) || is_rolling {
                 sleep(LEAST_PAUSE).await;
             }
             drop(timeout(PERIOD, self.news.notified()).await);

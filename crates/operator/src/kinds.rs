@@ -20,6 +20,8 @@ pub(crate) enum Kind {
     DaemonSet,
     Deployment,
     Event,
+    GpuLayout,
+    GpuNode,
     Lease,
     Namespace,
     Node,
@@ -37,6 +39,7 @@ impl Kind {
 
     pub fn resource(self) -> ApiResource {
         let group = match self {
+            Self::GpuLayout | Self::GpuNode => return gpuwright_api::own_kind(&format!("{self:?}")),
             Self::ClusterPolicy => "nvidia.com",
             Self::DaemonSet | Self::Deployment => "apps",
             Self::Event => "events.k8s.io",
@@ -64,6 +67,8 @@ impl Kind {
             Self::ClusterPolicy
             | Self::ClusterRole
             | Self::ClusterRoleBinding
+            | Self::GpuLayout
+            | Self::GpuNode
             | Self::Namespace
             | Self::Node
             | Self::RuntimeClass => Api::all_with(client.clone(), &self.resource()),

@@ -17,10 +17,13 @@ mod platform;
 mod pod;
 mod policy;
 mod pulse;
+mod review;
+mod rollout;
 mod spec;
 mod status;
 mod upgrade;
 mod upgrader;
+mod usher;
 mod world;
 
 pub use cleanup::{Cleanup, cleanup};
@@ -30,6 +33,7 @@ pub use node::Node;
 pub use operands::{AGENT_VARIABLES, Design, Surroundings, design};
 pub use platform::{Platform, Runtime};
 pub use pulse::Pulse;
+pub use review::{CHART_FILES, Remark, Weight, is_values, review_policy, review_values};
 use serde::Deserialize;
 
 /// What the chart tells the operator.
@@ -43,6 +47,8 @@ pub struct Settings {
     /// By variables such as `DRIVER_IMAGE`, for the sections of a policy that name none.
     pub fallback_images: std::collections::BTreeMap<String, String>,
     pub agent: AgentPod,
+    /// With this, an edit to the agents' ConfigMaps goes through the nodes in turns.
+    pub max_unavailable: Option<gpuwright_model::Budget>,
 }
 
 /// The parts of the agent's pod for which a ClusterPolicy has no field.

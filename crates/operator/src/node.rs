@@ -92,8 +92,7 @@ impl Node {
     pub(crate) fn new(RawNode { metadata, spec, status }: RawNode, agent: &AgentPod) -> Self {
         let untrue = |kind: &str| status.conditions.iter().find(|it| it.kind == kind && it.status != "True");
         let trouble = untrue(CONFIGURED_CONDITION);
-        let reason =
-            trouble.and_then(|it| Reason::ALL.iter().copied().find(|reason| reason.as_str() == it.reason));
+        let reason = trouble.and_then(|it| Reason::named(&it.reason));
         let is_kept = |key: &str| {
             [ADDED_ANNOTATION, UPGRADE_ANNOTATION].contains(&key)
                 || key.starts_with("nvidia.com/gpu-driver-upgrade")

@@ -45,6 +45,14 @@ pub struct Platform {
 }
 
 impl Platform {
+    pub(crate) fn example(with_kernel: bool) -> Self {
+        Self {
+            distribution: "ubuntu".to_owned(),
+            os: "ubuntu24.04".to_owned(),
+            kernel: with_kernel.then(|| "6".to_owned()),
+        }
+    }
+
     /// The error ends a sentence about the node.
     pub(crate) fn of(node: &Node, with_kernel: bool) -> Result<Self, String> {
         let fact = |name: &str| {

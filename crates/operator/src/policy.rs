@@ -97,6 +97,7 @@ pub(crate) fn for_agents(spec: &Spec) -> NodePolicy {
         disabled,
         has_toolkit: spec.is_on("toolkit", true),
         has_dcgm: ["dcgm", "dcgmExporter"].iter().any(|section| spec.is_on(section, true)),
+        has_rollouts: false,
     }
 }
 

@@ -11,6 +11,16 @@ const WORKSTATION_CARDS: [(&str, &str, Option<&str>); 4] = [
     ("RTX PRO", "575.51.03", None),
 ];
 
+/// For a GPU whose model has MIG and which reports none, the likely cause and the way out.
+pub fn withheld_mig(gpu: &Gpu) -> Option<Refusal> {
+    let is_workstation =
+        WORKSTATION_CARDS.iter().any(|(name, _, vbios)| vbios.is_some() && gpu.product.contains(name));
+    (gpu.mig.is_none()
+        && gpu.vgpu_host.is_none()
+        && (is_workstation || matches!(gpu.compute_capability, (8, 0) | (9 | 10, _))))
+    .then(|| no_mig(gpu))
+}
+
 pub(crate) fn no_mig(gpu: &Gpu) -> Refusal {
     let card = WORKSTATION_CARDS.iter().find(|(name, ..)| gpu.product.contains(name));
     let advice = match (card, gpu.compute_capability) {

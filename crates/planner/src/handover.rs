@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use gpuwright_model::{
-    ContainerEdits, DeviceId, DeviceNode, DriverFiles, HostFile, IdStrategy, Inventory, ListStrategy,
-    PluginSettings, ResourceName,
+    ContainerEdits, DeviceId, DeviceNode, DriverFiles, GpuUuid, HostFile, IdStrategy, Inventory,
+    ListStrategy, PluginSettings, ResourceName,
 };
 
 pub(crate) const VENDOR: &str = "k8s.device-plugin.nvidia.com";
@@ -24,12 +24,13 @@ pub struct Handover {
 impl Handover {
     pub fn new(inventory: &Inventory, settings: PluginSettings, files: DriverFiles) -> Self {
         let indices = inventory.gpus.iter().flat_map(|gpu| {
+            let index = inventory.driver_index(gpu.index);
             let parts = gpu
                 .instances()
                 .iter()
                 .flat_map(|gi| &gi.compute)
-                .map(|ci| (ci.uuid.clone(), format!("{}:{}", gpu.index, ci.slot)));
-            parts.chain([(gpu.uuid.device(), gpu.index.to_string())])
+                .map(move |ci| (ci.uuid.clone(), format!("{index}:{}", ci.slot)));
+            parts.chain([(gpu.uuid.device(), index.to_string())])
         });
         Self { settings, files, indices: indices.collect() }
     }
@@ -108,7 +109,8 @@ impl Handover {
         if settings.lists_by(ListStrategy::CdiCri) {
             edits.cdi_devices = cdi;
         }
-        if scheme.mps().is_some_and(|(name, _)| name == *resource) {
+        let mps = devices.first().and_then(|device| scheme.mps(&GpuUuid::new(device.uuid())));
+        if mps.is_some_and(|(name, _)| name == *resource) {
             let pipe = PathBuf::from(format!("/mps/{resource}/pipe"));
             env.push(("CUDA_MPS_PIPE_DIRECTORY", pipe.display().to_string()));
             edits

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use gpuwright_model::{
-    Fabric, Gpu, Inventory, MigMode, MigStrategy, Plan, Profile, ProfileIndex, ProfileName, ResourceName,
-    Scheme,
+    Fabric, Gpu, Inventory, MigMode, MigStrategy, Outlet, Plan, Profile, ProfileIndex, ProfileName,
+    ResourceName, Scheme,
 };
 
 pub const TIMESTAMP_LABEL: &str = "nvidia.com/gfd.timestamp";
@@ -84,7 +84,13 @@ pub fn labels(
     machine: Option<&str>,
 ) -> BTreeMap<String, String> {
     let mut labels = Labels(BTreeMap::new(), scheme);
-    let gpus: Vec<_> = inventory.gpus.iter().filter(|gpu| !gpu.is_display()).collect();
+    let gpus: Vec<_> = inventory
+        .gpus
+        .iter()
+        .filter(|gpu| {
+            !gpu.is_display() && !matches!(scheme.outlet(&gpu.uuid), Outlet::Hidden | Outlet::Passthrough)
+        })
+        .collect();
     let guest = gpus.iter().find_map(|gpu| gpu.vgpu_host.as_ref());
     labels.set("vgpu.present", guest.is_some());
     if let Some((version, branch)) = guest {
@@ -100,7 +106,10 @@ pub fn labels(
 
     let (modes, parts): (Vec<_>, Vec<_>) = gpus.iter().map(|gpu| after(gpu, plan)).unzip();
     let has_whole = modes.contains(&MigMode::Off);
-    labels.resource("gpu", &ResourceName::gpu(), &weakest.product, "", gpus.len());
+    let whole: Vec<_> =
+        gpus.iter().zip(&modes).filter(|(_, mode)| **mode == MigMode::Off).map(|(gpu, _)| *gpu).collect();
+    labels.resource("gpu", &ResourceName::gpu(), &weakest.product, "", &whole);
+    labels.set("gpu.count", gpus.len());
     weakest.memory_mib.inspect(|mib| labels.set("gpu.memory", mib));
     if !has_whole {
         labels.unshared(&weakest.product, "", "none");
@@ -129,6 +138,10 @@ pub fn labels(
     labels.0
 }
 
+fn agreed<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
+    values.next().filter(|first| values.all(|other| other == *first))
+}
+
 impl Labels<'_> {
     fn set(&mut self, name: &str, value: impl ToString) {
         self.0.insert(format!("{PREFIX}{name}"), value.to_string());
@@ -153,9 +166,6 @@ impl Labels<'_> {
     }
 
     fn hardware(&mut self, gpus: &[&Gpu], machine: Option<&str>) {
-        fn agreed<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
-            values.next().filter(|first| values.all(|other| other == *first))
-        }
         let capability = gpus.iter().map(|gpu| gpu.compute_capability).min().unwrap_or_default();
         self.set("gpu.compute.major", capability.0);
         self.set("gpu.compute.minor", capability.1);
@@ -181,16 +191,31 @@ impl Labels<'_> {
         });
         agreed(cliques).inspect(|clique| self.set("gpu.clique", value(clique, "")));
         self.set("mig.capable", gpus.iter().any(|gpu| gpu.mig.is_some()));
-        self.set("mps.capable", self.1.mps().is_some());
+        self.set("mps.capable", gpus.iter().any(|gpu| self.1.mps(&gpu.uuid).is_some()));
         if agreed(gpus.iter().map(|gpu| &gpu.product)).is_none() {
             self.0.insert(MIXED_LABEL.to_owned(), "true".to_owned());
         }
     }
 
-    fn resource(&mut self, family: &str, resource: &ResourceName, product: &str, ending: &str, count: usize) {
-        let (sharing, replicas) = (&self.1.sharing, self.1.share(resource).1);
-        let shared = if replicas.is_some() && !sharing.rename { "-SHARED" } else { "" };
-        let method = replicas.map_or("none".to_owned(), |_| sharing.method.to_string());
+    /// `owners` has the GPU of each device. Those that go by the resource's own name say how it is shared.
+    fn resource(
+        &mut self,
+        family: &str,
+        resource: &ResourceName,
+        product: &str,
+        ending: &str,
+        owners: &[&Gpu],
+    ) {
+        let all: Vec<_> = owners.iter().map(|gpu| self.1.share(&gpu.uuid, resource)).collect();
+        let is_renamed = all.iter().all(|(name, _)| name != resource);
+        let share = all
+            .iter()
+            .filter(|(name, _)| is_renamed || name == resource)
+            .filter_map(|(_, share)| *share)
+            .max();
+        let (count, replicas) = (owners.len(), share.map(|share| share.replicas));
+        let shared = if share.is_some() && !is_renamed { "-SHARED" } else { "" };
+        let method = share.map_or("none".to_owned(), |share| share.method.to_string());
         self.set(&format!("{family}.product"), value(product, &format!("{ending}{shared}")));
         self.set(&format!("{family}.count"), count);
         self.set(&format!("{family}.replicas"), replicas.unwrap_or(1));
@@ -216,7 +241,7 @@ impl Labels<'_> {
             resource,
             &part.gpu.product,
             &format!("-MIG-{}", part.name.dotted()),
-            parts.len(),
+            &parts.iter().map(|part| part.gpu).collect::<Vec<_>>(),
         );
         self.set(&format!("{family}.memory"), part.profile.memory_mib);
         let engines = part.profile.engines;

@@ -2,6 +2,7 @@
 
 mod cdi;
 mod diagnosis;
+mod feasible;
 mod fit;
 mod geometry;
 mod handover;
@@ -21,12 +22,14 @@ use gpuwright_model::{
 };
 
 pub use cdi::cdi_file;
+pub use diagnosis::withheld_mig;
+pub use feasible::{Obstacles, obstacles};
 pub use handover::Handover;
 pub use labels::{TIMESTAMP_LABEL, is_feature_label, labels};
 pub use offer::{offer, resources_after};
-pub use passthrough::{CardRefusal, Passages, passthrough_names, rebindings};
+pub use passthrough::{CardRefusal, Passages, passthrough_names, rebindings, vm_resources};
 pub use preferred::{Choice, preferred};
-pub use sharing::{SharingRefusal, check_sharing, mps_daemons};
+pub use sharing::{SharingRefusal, check_sharing, mps_daemons, partly_shared};
 
 /// The smallest change that gives each GPU its role. Planning again after carrying it out yields nothing.
 pub fn plan(inventory: &Inventory, intent: &Intent, holds: &Holds) -> Plan {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use gpuwright_model::{
-    Change, DeviceId, Gpu, Holds, Inventory, MigMode, MigStrategy, Offer, OfferedDevice, Plan, ProfileName,
-    ResourceName, Scheme, StrategyMismatch, Verdict, join,
+    Change, DeviceId, Gpu, Holds, Inventory, MigMode, MigStrategy, Offer, OfferedDevice, Outlet, Plan,
+    ProfileName, ResourceName, Scheme, Share, StrategyMismatch, Verdict, join,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -90,10 +90,11 @@ pub fn offer(inventory: &Inventory, plan: &Plan, scheme: &Scheme, holds: &Holds)
     let mut offer = Offer { resources: BTreeMap::new(), hardware, mismatch: naming.mismatch() };
     for gpu in inventory.gpus.iter().filter(|gpu| !gpu.is_display()) {
         let mut devices = Vec::new();
-        for (resource, device) in devices_of(gpu, plan.verdict(&gpu.uuid).change(), &naming) {
-            match scheme.share(&resource) {
+        let own = devices_of(gpu, plan.verdict(&gpu.uuid).change(), &naming);
+        for (resource, device) in own.into_iter().filter(|_| scheme.outlet(&gpu.uuid) == Outlet::Plugin) {
+            match scheme.share(&gpu.uuid, &resource) {
                 (name, None) => devices.push((name, device)),
-                (name, Some(replicas)) => {
+                (name, Some(Share { replicas, .. })) => {
                     devices.extend((0..replicas).map(|n| {
                         (name.clone(), OfferedDevice { id: device.id.replica(n), ..device.clone() })
                     }));
@@ -148,24 +149,35 @@ fn honour_earlier_names(gpu: &Gpu, holds: &Holds, devices: &mut Vec<(ResourceNam
             device.outgoing |= !is_peer
                 && (held == whole || [&whole, &held].iter().any(|other| other.as_str() == device.id.uuid()));
         }
-        if ResourceName::if_ours(resource.as_str()).is_some() {
+        if resource.is_ours_with(id) {
             devices.push((resource.clone(), device(gpu, id.clone(), 0, true)));
         }
     }
 }
 
+/// The name of each device that the plugin will offer, and how it is shared.
+pub(crate) fn devices_after(
+    inventory: &Inventory,
+    plan: &Plan,
+    scheme: &Scheme,
+) -> Vec<(ResourceName, Option<Share>)> {
+    let naming = &Naming::new(inventory, plan, scheme.strategy);
+    let of_gpu = |gpu: &Gpu| {
+        let kinds = kinds_after(gpu, plan.verdict(&gpu.uuid), scheme.strategy).into_iter();
+        kinds
+            .filter(|kind| *kind != Kind::Empty && naming.allows(kind))
+            .map(|kind| scheme.share(&gpu.uuid, &naming.resource(&kind)))
+            .collect::<Vec<_>>()
+    };
+    inventory.gpus.iter().filter(|gpu| scheme.outlet(&gpu.uuid) == Outlet::Plugin).flat_map(of_gpu).collect()
+}
+
 /// How many of each resource the node will offer once every holder has let go and the plan is carried out.
 pub fn resources_after(inventory: &Inventory, plan: &Plan, scheme: &Scheme) -> BTreeMap<ResourceName, u32> {
-    let naming = Naming::new(inventory, plan, scheme.strategy);
     let mut counts = BTreeMap::<_, u32>::new();
-    for kind in
-        inventory.gpus.iter().flat_map(|gpu| kinds_after(gpu, plan.verdict(&gpu.uuid), scheme.strategy))
-    {
-        if kind != Kind::Empty && naming.allows(&kind) {
-            let (name, replicas) = scheme.share(&naming.resource(&kind));
-            let count = counts.entry(name).or_default();
-            *count = count.saturating_add(replicas.unwrap_or(1));
-        }
+    for (name, share) in devices_after(inventory, plan, scheme) {
+        let count = counts.entry(name).or_default();
+        *count = count.saturating_add(share.map_or(1, |share| share.replicas));
     }
     counts
 }

@@ -91,6 +91,11 @@ fn name_in(
     ))
 }
 
+/// The resource of each device that a card gives, once it is on VFIO.
+pub fn vm_resources(sandbox: &Sandbox, bus: &Bus, card: &Card) -> impl Iterator<Item = ResourceName> {
+    card.functions().filter_map(|function| Some(name_in(sandbox.mode, sandbox, bus, function)?.0))
+}
+
 /// Every name under which a VM could hold some of a card.
 pub fn passthrough_names(sandbox: &Sandbox, bus: &Bus, card: &Card) -> BTreeSet<(ResourceName, DeviceId)> {
     let ways = [
@@ -155,6 +160,10 @@ impl Passages {
         }
         offered.extend(earlier.into_iter().map(|(resource, id)| (resource, device(id, &card.main, true))));
         offered
+    }
+
+    pub fn resources(&self) -> impl Iterator<Item = &ResourceName> {
+        self.devices.keys()
     }
 
     fn node(&self, path: String) -> HostFile {

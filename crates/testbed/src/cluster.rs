@@ -68,7 +68,13 @@ impl Cluster {
         test: impl AsyncFnOnce(&Self) -> Result<T> + Send,
     ) -> Result<T> {
         Self::with_nodes(program, 1, gpus, async |cluster| {
-            cluster.apply(&fs::read_to_string(repository().join("examples/rbac.yaml"))?).await?;
+            let files = [
+                "charts/gpuwright/crds/gpulayouts.yaml",
+                "charts/gpuwright/crds/gpunodes.yaml",
+                "examples/rbac.yaml",
+            ];
+            let texts = files.iter().map(|file| fs::read_to_string(repository().join(file)));
+            cluster.apply(&texts.collect::<Result<Vec<_>, _>>()?.join("---\n")).await?;
             cluster.sign_in("gpuwright", "gpuwright-agent").await?;
             test(cluster).await
         })
@@ -195,6 +201,26 @@ impl Cluster {
             command.envs(variables.iter().copied()),
             &self.path(&format!("log/gpuwright-{:03}.log", self.processes.get())),
         )
+    }
+
+    /// Runs `kubectl gpuwright` as the cluster's administrator. Returns whether it succeeded, and all that it said.
+    pub async fn command(&self, line: &str) -> Result<(bool, String)> {
+        let mut command = Command::new(&self.program);
+        command
+            .arg0("kubectl-gpuwright")
+            .args(line.split_whitespace())
+            .current_dir(&self.folder)
+            .kill_on_drop(true);
+        let output = command.env_clear().env("KUBECONFIG", self.path("kubeconfig")).output().await?;
+        Ok((output.status.success(), String::from_utf8([output.stdout, output.stderr].concat())?))
+    }
+
+    /// `spec` is YAML.
+    pub async fn set_layout(&self, name: &str, spec: &str) -> Result<()> {
+        self.apply(&format!(
+            "apiVersion: gpuwright.dev/v1alpha1\nkind: GpuLayout\nmetadata: {{name: {name}}}\nspec: {spec}"
+        ))
+        .await
     }
 
     pub fn start_agent(&self, flags: &[&str]) -> Result<Running> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use gpuwright_agent::{Condition, HostClients};
-use gpuwright_api::{DEPLOY_PAUSED, MIG_CONFIG_LABEL, Reason};
+use gpuwright_api::{DEPLOY_PAUSED, LAYOUT_LABEL, MIG_CONFIG_LABEL, Reason};
 use gpuwright_machine::Code;
 use gpuwright_model::{GpuIndex, MigStrategy};
 use gpuwright_sim::{Effect, Fault, Machine, Operation};
@@ -32,8 +32,21 @@ const LAYOUTS: [&str; 9] = [
 const RESOURCES: [&str; 6] =
     ["gpu", "mig-1g.10gb", "mig-1g.10gb", "mig-2g.20gb", "mig-3g.40gb", "mig-1c.3g.40gb"];
 
+const ROLES: [&str; 8] = [
+    "",
+    "mig: {1g.10gb: 7}",
+    "mig: {1g.10gb: 2, 2g.20gb: 1, 3g.40gb: 1}",
+    "mig: {1g.10gb: 3, 4g.40gb: 1}, share: {timeSlicing: 2}",
+    "share: {timeSlicing: 3}, resource: nvidia.com/small",
+    "resource: nvidia.com/small",
+    "hidden: true",
+    "passthrough: true",
+];
+const LAYOUT_RESOURCES: [&str; 3] = ["small", "GH100_H100_SXM5_80GB", "GA100_A100_SXM4_80GB"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Happening {
+    Recast,
     Select,
     Pods,
     BadLabel,
@@ -101,6 +114,12 @@ impl History {
             Setup { seed, sabotage, slowest_call_ms: pick(&mut random, &[1, 20, 150]), ..Setup::new(gpus) };
         setup.calls_can_hang = kinds.contains(&FailedCall);
         setup.as_manager = random.u8(..10) == 0;
+        if random.u8(..5) == 0 && !setup.as_manager {
+            kinds = kinds
+                .into_iter()
+                .map(|kind| if [Select, Edit].contains(&kind) { Recast } else { kind })
+                .collect();
+        }
         setup.settings.strategy =
             pick(&mut random, &[MigStrategy::Mixed, MigStrategy::Mixed, MigStrategy::Single]);
         (setup.settings.evict, setup.settings.reboot) = (random.u8(..4) == 0, true);
@@ -142,6 +161,9 @@ impl History {
         self.world.machine(|machine| machine.faults.clear());
         self.world.set_plugin_configs(&[("default", "")]);
         self.edit();
+        if self.kinds.contains(&Happening::Recast) {
+            self.recast().await?;
+        }
         let world = &self.world;
         world.select(pick(&mut self.random, &CONFIGS)).await?;
         world.start_agent();
@@ -173,6 +195,14 @@ impl History {
         self.world.set_configs(Some(&text));
     }
 
+    async fn recast(&mut self) -> Result<()> {
+        let entries = [0, 1]
+            .map(|index| format!("{{select: {{index: [{index}]}}, {}}}", pick(&mut self.random, &ROLES)));
+        tracing::info!("world: the layout is {entries:?}");
+        self.world.set_layout("roles", Some(&entries.join(", ")), false);
+        self.world.label(LAYOUT_LABEL, Some("roles")).await
+    }
+
     async fn happen(&mut self, happening: Happening) -> Result<()> {
         let (world, random) = (&self.world.clone(), &mut self.random);
         match happening {
@@ -187,6 +217,7 @@ impl History {
                     )
                     .await?;
             }
+            Happening::Recast => self.recast().await?,
             Happening::Edit => self.edit(),
             Happening::BadEdit => {
                 world.set_configs(pick(random, &[None, Some("version: v1\nmig-configs: [")]))
@@ -231,7 +262,9 @@ impl History {
 
     fn add_pod(&mut self) {
         let random = &mut self.random;
-        let resource = if self.setup.settings.strategy == MigStrategy::Single {
+        let resource = if self.kinds.contains(&Happening::Recast) {
+            pick(random, &[&RESOURCES[..5], &LAYOUT_RESOURCES].concat())
+        } else if self.setup.settings.strategy == MigStrategy::Single {
             "gpu"
         } else {
             pick(random, &RESOURCES)

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use gpuwright_agent::NodeView;
-use gpuwright_api::{MIG_CONFIG_LABEL, Reason};
+use gpuwright_api::{LAYOUT_STATE_LABEL, MIG_CONFIG_LABEL, Reason};
 use gpuwright_model::{DeviceId, MigMode, ResourceName};
 use gpuwright_sim::{Machine, Simulator};
 
@@ -35,10 +35,14 @@ pub trait Stage {
     /// Waits until the Node gives `reason`, and the state that goes with it, about the config that it has now.
     async fn reports(&self, reason: Reason) -> Result<NodeView> {
         let is_about = |node: &NodeView| {
-            node.config().is_none_or(|name| node.message().starts_with(&format!("MIG config {name:?}")))
+            let layout = node.layout().map(|name| format!("Layout {name:?}"));
+            let opening = layout.or(node.config().map(|name| format!("MIG config {name:?}")));
+            opening.is_none_or(|opening| node.message().starts_with(&opening))
         };
-        let has_state =
-            |node: &NodeView| node.config().is_none() || node.state() == Some(reason.state().as_str());
+        let has_state = |node: &NodeView| match node.layout() {
+            Some(_) => node.label(LAYOUT_STATE_LABEL) == Some(reason.state().as_str()),
+            None => node.config().is_none() || node.state() == Some(reason.state().as_str()),
+        };
         let has_reason = |node: &NodeView| {
             node.condition.as_ref().is_some_and(|condition| condition.reason == reason.as_str())
         };

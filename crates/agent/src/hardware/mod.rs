@@ -176,7 +176,7 @@ impl Hardware {
     }
 
     pub fn busy(&self) -> BTreeSet<GpuIndex> {
-        // A move renumbers the driver's GPUs, so it counts for all.
+        // A move needs the driver to itself, so it counts for all.
         let moving =
             self.bus().filter(|_| self.is_moving()).into_iter().flat_map(Bus::cards).map(|card| card.index);
         self.jobs.values().map(|running| running.job.gpu.index).chain(moving).collect()
@@ -345,12 +345,14 @@ impl Hardware {
         let known: BTreeSet<DeviceId> =
             self.inventory.iter().flat_map(|all| &all.gpus).flat_map(Gpu::device_ids).collect();
         let made_by_jobs: BTreeSet<_> = self.jobs.keys().cloned().collect();
-        let idle =
-            self.inventory.iter().flat_map(|all| &all.gpus).filter(|gpu| !self.jobs.contains_key(&gpu.uuid));
+        let all = self
+            .inventory
+            .iter()
+            .flat_map(|all| all.gpus.iter().map(move |gpu| (all.driver_index(gpu.index), gpu)));
         let skipped: Vec<_>;
-        (skipped, self.skipping) = idle
-            .filter(|gpu| self.cordoned.contains(&gpu.uuid))
-            .map(|gpu| (gpu.index, gpu.uuid.clone()))
+        (skipped, self.skipping) = all
+            .filter(|(_, gpu)| !self.jobs.contains_key(&gpu.uuid) && self.cordoned.contains(&gpu.uuid))
+            .map(|(index, gpu)| (index, gpu.uuid.clone()))
             .unzip();
         self.tasks.spawn(async move {
             let bus = match pci {
@@ -365,7 +367,8 @@ impl Hardware {
                 return Done::Looked(bus, Ok(Inventory::default()));
             }
             gpus.leave_alone(&skipped).await;
-            let result = gpus.inventory().await;
+            let result =
+                gpus.inventory().await.map(|all| bus.iter().flatten().fold(all, Inventory::numbered_by));
             // Instances that someone else made, or that a crash left, may have no device nodes yet.
             for gpu in result
                 .iter()

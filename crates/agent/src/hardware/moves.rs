@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpuwright_api::Reason;
-use gpuwright_model::{Binding, PciAddress};
+use gpuwright_model::PciAddress;
 use tokio::time::Instant;
 
 use super::{Done, Hardware, backoff};
@@ -27,10 +27,6 @@ struct Failed {
     retry_at: Instant,
 }
 
-fn is_to_vfio(one: &Move) -> bool {
-    one.steps.iter().any(|(_, binding)| *binding == Binding::Vfio)
-}
-
 impl Moves {
     pub fn is_running(&self) -> bool {
         !self.under_way.is_empty() && self.shown_by.is_none()
@@ -50,7 +46,7 @@ impl Moves {
                 };
                 self.failed.insert(
                     address.clone(),
-                    Failed { to_vfio: is_to_vfio(one), finding, attempts, retry_at: Instant::now() + pause },
+                    Failed { to_vfio: one.is_to_vfio(), finding, attempts, retry_at: Instant::now() + pause },
                 );
             }
         }
@@ -73,7 +69,7 @@ impl Hardware {
     pub fn temper_moves(&mut self, moves: &mut Vec<Move>) -> Vec<Finding> {
         let Moves { under_way, failed, .. } = &mut self.moves;
         failed.retain(|address, failed| {
-            moves.iter().any(|one| one.card.main.address == *address && is_to_vfio(one) == failed.to_vfio)
+            moves.iter().any(|one| one.card.main.address == *address && one.is_to_vfio() == failed.to_vfio)
         });
         let finding = |one: &Move| match failed.get(&one.card.main.address) {
             Some(failed) => failed.finding.clone(),

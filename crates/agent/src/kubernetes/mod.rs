@@ -2,6 +2,8 @@
 
 mod configmaps;
 mod features;
+mod gpu_node;
+mod layouts;
 mod leases;
 mod policy;
 mod store;
@@ -9,11 +11,12 @@ mod views;
 mod watches;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 pub use gpuwright_api::client::ConnectError;
 use gpuwright_api::client::{client, request};
+use gpuwright_api::gpu_node::NodeStatus;
 use gpuwright_api::{CONFIGURED_CONDITION, HEALTHY_CONDITION};
 use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod};
 use k8s_openapi::api::events::v1::Event;
@@ -23,19 +26,35 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostPa
 use kube::{Api, Client};
 pub use policy::as_policy_names;
 use serde_json::{Value, json};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
 pub use features::NodeFeatures;
 pub use leases::RebootTurns;
 pub use store::NodeStore;
-pub use views::pod as pod_view;
+pub use views::{node as node_view, pod as pod_view};
 use watches::NodeCache;
 
 use crate::report::shorten;
-use crate::{Cluster, ClusterError, Condition, Counts, LabelChanges, NodeView, PodView, StatusChange};
+use crate::{
+    Cluster, ClusterError, Condition, Counts, LabelChanges, LayoutReading, NodeView, PodView, StatusChange,
+    lock,
+};
 
 const COMPONENT: &str = gpuwright_api::AGENT_MANAGER;
+
+/// What the nodes of one process share.
+pub struct Common {
+    layouts: Arc<layouts::Layouts>,
+    /// Limits the writes that run beside the loops.
+    writes: Semaphore,
+}
+
+impl Default for Common {
+    fn default() -> Self {
+        Self { layouts: Arc::default(), writes: Semaphore::new(4) }
+    }
+}
 
 pub struct Kubernetes {
     client: Client,
@@ -45,6 +64,9 @@ pub struct Kubernetes {
     pods: watch::Sender<Vec<PodView>>,
     turns: RebootTurns,
     watches: JoinSet<()>,
+    common: Arc<Common>,
+    /// The GpuNode as it should be, and the task that makes it so.
+    portrait: Mutex<Option<(watch::Sender<NodeStatus>, JoinSet<()>)>>,
 }
 
 impl Kubernetes {
@@ -54,7 +76,7 @@ impl Kubernetes {
         node_name: &str,
         turns: RebootTurns,
     ) -> Result<Self, ConnectError> {
-        let mut this = Self { turns, ..Self::fed(client(kubeconfig).await?, node_name) };
+        let mut this = Self { turns, ..Self::fed(client(kubeconfig).await?, node_name, Arc::default()) };
         this.watches.spawn(watches::follow_node(this.nodes.clone(), node_name.to_owned(), this.node.clone()));
         this.watches.spawn(watches::follow_pods(
             Api::all(this.client.clone()),
@@ -66,10 +88,10 @@ impl Kubernetes {
     }
 
     /// With no watches of its own, for one of many nodes in a process.
-    pub fn fed(client: Client, node_name: &str) -> Self {
-        let (nodes, (node, pods, watches)) = (Api::all(client.clone()), Default::default());
+    pub fn fed(client: Client, node_name: &str, common: Arc<Common>) -> Self {
+        let (nodes, (node, pods, watches, portrait)) = (Api::all(client.clone()), Default::default());
         let turns = RebootTurns { namespace: "default".to_owned(), at_once: 1, optional: true };
-        Self { client, name: node_name.to_owned(), nodes, node, pods, turns, watches }
+        Self { client, name: node_name.to_owned(), nodes, node, pods, turns, watches, common, portrait }
     }
 
     pub fn feed_node(&self, node: Node, is_from_a_list: bool) {
@@ -114,6 +136,28 @@ impl Cluster for Kubernetes {
 
     fn pods(&self) -> watch::Receiver<Vec<PodView>> {
         self.pods.subscribe()
+    }
+
+    fn layout(&self, name: &str) -> watch::Receiver<LayoutReading> {
+        self.common.layouts.follow(&self.client, name)
+    }
+
+    fn describe(&self, status: NodeStatus) {
+        let mut portrait = lock(&self.portrait);
+        if let Some((sender, _)) = &*portrait {
+            sender.send_if_modified(|old| (*old != status).then(|| *old = status).is_some());
+            return;
+        }
+        let ((sender, wanted), mut task) = (watch::channel(status), JoinSet::new());
+        let scribe = gpu_node::Scribe {
+            client: self.client.clone(),
+            name: self.name.clone(),
+            node: self.node.clone(),
+            common: self.common.clone(),
+            is_watchful: !self.watches.is_empty(),
+        };
+        task.spawn(scribe.run(wanted));
+        *portrait = Some((sender, task));
     }
 
     async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError> {

@@ -27,7 +27,7 @@ fn counts(quantities: Option<&BTreeMap<String, Quantity>>) -> Counts {
         .collect()
 }
 
-pub(super) fn node(node: &Node) -> NodeView {
+pub fn node(node: &Node) -> NodeView {
     let status = node.status.as_ref();
     let condition = |kind: &str| {
         let found = status?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)?.clone();

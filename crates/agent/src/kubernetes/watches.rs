@@ -22,6 +22,7 @@ pub(super) struct NodeCache {
 #[derive(Default)]
 struct Latest {
     version: u64,
+    uid: Option<String>,
     taints: Option<Vec<Taint>>,
     view: Option<NodeView>,
     /// The Node is shown only after the first answer about its pods, among which a rival may be.
@@ -31,6 +32,10 @@ struct Latest {
 impl NodeCache {
     pub fn subscribe(&self) -> watch::Receiver<Option<NodeView>> {
         self.view.subscribe()
+    }
+
+    pub fn uid(&self) -> Option<String> {
+        lock(&self.latest).uid.clone()
     }
 
     pub fn taints(&self) -> Option<Vec<Taint>> {
@@ -55,7 +60,7 @@ impl NodeCache {
             let version =
                 node.resource_version().and_then(|version| version.parse().ok()).unwrap_or(latest.version);
             if relisted || version >= latest.version {
-                latest.view = Some(views::node(&node));
+                (latest.view, latest.uid) = (Some(views::node(&node)), node.uid());
                 (latest.version, latest.taints) = (version, node.spec.and_then(|spec| spec.taints));
             }
         });

@@ -1,11 +1,12 @@
 //! The first step of a pass: from the wish, the hardware and the holders to a plan and an offer.
 
 use gpuwright_api::Reason;
-use gpuwright_model::{Holds, Inventory};
+use gpuwright_model::{Holds, Inventory, Seat};
 
 use super::driver::EARLIER_BOOT;
 use super::{Agent, Assessment, PATIENCE};
 use crate::decide::{Situation, Wish, decide};
+use crate::layout::Casting;
 use crate::offering::Circumstances;
 use crate::report::Finding;
 use crate::{Configs, Duty, NodeView, passthrough};
@@ -49,7 +50,24 @@ impl Agent {
                 && (!saved.earlier_drivers.is_empty()
                     || self.overlay.is_in_pool
                     || !inventory.gpus.is_empty()));
-        let wish = if self.orders.partition && !is_between_gpus { wish } else { Wish::Off };
+        let (seats, turn) =
+            (Seat::all(&inventory, &bus, &saved.identities), node.as_ref().and_then(NodeView::turn));
+        let unknown = Default::default();
+        let casting = Casting {
+            wish: if node.is_some() { &self.layout } else { &unknown },
+            last_good: saved.layout.as_ref(),
+            turn,
+            orders: &self.orders,
+            inventory: &counted,
+            bus: &bus,
+            seats: &seats,
+        };
+        let (cast, has_rollouts) = (casting.cast(), self.orders.policy.has_rollouts);
+        let wish = match wish {
+            _ if !self.orders.partition || is_between_gpus => Wish::Off,
+            _ if node.is_some() && cast.layout.is_some() => Wish::Layout(&cast.intent),
+            wish => wish,
+        };
         let mut settings = self.orders.settings(&self.settings);
         settings.plugin = self.overlay.plugin.or(&settings.plugin);
         let boot_id = self.seams.power.boot_id();
@@ -71,6 +89,8 @@ impl Agent {
         let mut decision = decide(&Situation {
             wish,
             apply_edits,
+            has_rollouts,
+            turn,
             inventory: &inventory,
             counted: &counted,
             holds: &holds,
@@ -88,6 +108,8 @@ impl Agent {
             settings: &settings,
             wish: node.as_ref().map(|node| (node, &plugin_configs)),
             last_good: saved.plugin.as_ref(),
+            layout: cast.intent.plugin_settings(),
+            has_rollouts,
             inventory: &inventory,
             plan: &decision.plan,
         };
@@ -112,15 +134,28 @@ impl Agent {
                 &holds,
             ));
         }
-        let mut traffic =
-            passthrough::direct(&self.orders, &bus, &inventory, &saved.earlier_drivers, &holds, &mut offer);
+        let mut traffic = passthrough::direct(
+            &self.orders,
+            &cast.intent.passthrough,
+            &bus,
+            &inventory,
+            &saved.earlier_drivers,
+            &holds,
+            &mut offer,
+        );
+        holds.vm_resources = traffic.passages.resources().cloned().collect();
+        // NVIDIA's driver manager unbinds every card.
+        if is_recalled && self.orders.is_for_containers() {
+            offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
+            traffic.moves.retain(|one| !one.is_to_vfio());
+        }
         traffic.findings.extend(self.hardware.temper_moves(&mut traffic.moves));
         if self.hardware.bus().is_none() {
             traffic.earlier = saved.earlier_drivers;
             traffic.findings = self
                 .hardware
                 .bus_failure()
-                .filter(|_| self.orders.is_for_vms())
+                .filter(|_| self.orders.is_for_vms() || !cast.intent.passthrough.is_empty())
                 .map(|error| Finding::new(Reason::PassthroughRefused, error))
                 .into_iter()
                 .collect();
@@ -130,7 +165,8 @@ impl Agent {
         }
         self.add_other_devices(&mut offer);
         if let Some(plugin) = &self.plugin {
-            let mut ledger = plugin.ledger();
+            let (mut ledger, is_waiting) =
+                (plugin.ledger(), self.provision.is_moving() || !traffic.findings.is_empty());
             if self.is_serving {
                 (ledger.handover, ledger.links, ledger.passages) =
                     (self.provision.handover(), inventory.links.clone(), traffic.passages.clone());
@@ -138,11 +174,14 @@ impl Agent {
                     (self.overlay.edits.clone(), self.overlay.other_devices.keys().cloned().collect());
                 ledger.follow(&offer, &holds, &self.hardware.busy());
             }
-            if self.survey.wants_refresh(ledger.is_unsettled() || !self.reboot.gpus().is_empty()) {
+            if self
+                .survey
+                .wants_refresh(ledger.is_unsettled() || is_waiting || !self.reboot.gpus().is_empty())
+            {
                 ledger.resend();
             }
         }
-        Some(Assessment { node, inventory, boot_id, holds, decision, offer, offering, traffic })
+        Some(Assessment { node, inventory, seats, cast, boot_id, holds, decision, offer, offering, traffic })
     }
 
     fn review_health(&mut self, inventory: &Inventory, node: Option<&NodeView>, boot_id: &str) {
@@ -153,14 +192,16 @@ impl Agent {
     }
 
     fn notice(&mut self, label: Option<&str>, configs: &Configs) {
-        if self.wished.0.as_deref() == label && self.wished.1 == *configs {
+        if self.wished.0.as_deref() == label && self.wished.1 == *configs && self.wished.2 == self.layout {
             return;
         }
-        if let Some(name) = label.filter(|name| self.wished.0.as_deref() != Some(name)) {
+        if let Some(name) =
+            label.filter(|name| self.wished.0.as_deref() != Some(name) && self.layout_source.is_none())
+        {
             tracing::info!("Updating to MIG config: {name}");
         }
         (self.wished, self.reached, self.fence_failure) =
-            ((label.map(str::to_owned), configs.clone()), None, None);
+            ((label.map(str::to_owned), configs.clone(), self.layout.clone()), None, None);
         if self.hardware.inventory().is_some() {
             self.hardware.look_again();
         }

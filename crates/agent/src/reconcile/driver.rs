@@ -36,6 +36,7 @@ impl Agent {
     /// NVIDIA's driver manager unbinds every GPU, so no VM may have one, and nobody may be about to get one.
     pub(super) fn has_devices_out(&self, now: &Assessment) -> bool {
         self.orders.is_for_vms()
+            || now.holds.claims().any(|(name, _)| now.holds.vm_resources.contains(name))
             || self.provision.is_stopping_mps()
             || now.traffic.findings.iter().any(|finding| finding.reason == Reason::WaitingForHolder)
             || self.plugin.as_ref().is_some_and(|plugin| !plugin.ledger().exposed().is_empty())

@@ -6,7 +6,7 @@ use gpuwright_api::{
     FAKE_LABEL, GPU_FACT, INSTANCES_LABEL, MIG_MAPPING_ANNOTATION, MPS_LABEL, OUR_PREFIX, SIMULATED_LABEL,
 };
 use gpuwright_machine::Checks;
-use gpuwright_model::{DeviceId, Gpu, PciFunction, ResourceName};
+use gpuwright_model::{DeviceId, Gpu, PciFunction};
 use tokio::time::Instant;
 
 use super::{Agent, Assessment};
@@ -35,6 +35,7 @@ impl Agent {
             self.has_orders = true;
         }
         self.take_overlay();
+        self.take_layout();
         if let Some(plugin) = &self.plugin {
             self.rivals = Rivals::find(&self.pods.borrow(), &plugin.kubelet.other_plugins());
         }
@@ -71,8 +72,13 @@ impl Agent {
     pub(super) async fn idle(&mut self) -> bool {
         self.seams.vitals.beat(None, None);
         let Some(node) = self.ordered_by.clone() else { return false };
-        let mut report =
-            Report { own: self.facts(), state_label: StateLabel::Keep, is_bare: true, ..Report::default() };
+        let mut report = Report {
+            own: self.facts(),
+            state_label: StateLabel::Keep,
+            is_bare: true,
+            layout: self.layout.clone(),
+            ..Report::default()
+        };
         if !self.settings.simulated {
             return self.publisher.labels(&report).await;
         }
@@ -84,8 +90,11 @@ impl Agent {
         );
         (report.features, report.state_label) = (Some(Default::default()), StateLabel::Remove);
         report.annotations.insert(MIG_MAPPING_ANNOTATION.to_owned(), None);
-        node.label(FAKE_LABEL).is_none() && node.condition.is_none()
-            || self.publisher.report(Default::default(), &report).await
+        if node.label(FAKE_LABEL).is_none() && node.condition.is_none() {
+            return true;
+        }
+        self.portray(None, &report);
+        self.publisher.report(Default::default(), &report).await
     }
 
     /// Leaves the node to a rival, and says so.
@@ -97,10 +106,12 @@ impl Agent {
             findings: vec![finding],
             own: self.facts(),
             state_label: StateLabel::Keep,
+            layout: self.layout.clone(),
             ..Report::default()
         };
         if self.node.borrow().is_some() {
             self.publish(&Acknowledgement::default(), Some(&report)).await;
+            self.portray(None, &report);
         }
         // A socket's end is no event.
         false
@@ -115,9 +126,10 @@ impl Agent {
         };
         let gpus = now.map_or(&[][..], |now| &now.inventory.gpus);
         let has_capacity = |node: &NodeView| {
-            node.capacity
-                .iter()
-                .any(|(name, count)| *count > 0 && ResourceName::if_ours(name.as_str()).is_some())
+            node.capacity.iter().any(|(name, count)| {
+                *count > 0
+                    && (name.is_usual() || now.is_some_and(|now| now.offer.resources.contains_key(name)))
+            })
         };
         let driver = self.orders.is_for_containers() && !gpus.is_empty() && self.hardware.has_driver();
         let checks = Checks {

@@ -7,6 +7,7 @@ mod assess;
 mod devices;
 mod driver;
 mod duties;
+mod layouts;
 mod simulated;
 mod telling;
 
@@ -15,7 +16,7 @@ use std::time::Duration;
 
 use gpuwright_api::{MigState, Reason};
 use gpuwright_machine::{Job, Reset};
-use gpuwright_model::{Holds, Inventory, Offer, Verdict};
+use gpuwright_model::{Holds, Inventory, Offer, RuntimeSetup, Seat, Verdict};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
@@ -26,6 +27,7 @@ use crate::eviction::Evictions;
 use crate::hardware::Hardware;
 use crate::health::Health;
 use crate::holders::Survey;
+use crate::layout::{Cast, LayoutWish};
 use crate::offering::Offering;
 use crate::orders::{Orders, Rivals};
 use crate::passthrough::Traffic;
@@ -36,7 +38,7 @@ use crate::rebind::Movers;
 use crate::reboot::Reboot;
 use crate::report::Finding;
 use crate::saved::Journal;
-use crate::{Configs, Duty, NodeView, Overlay, PodView, Seams, Settings};
+use crate::{Configs, Duty, LayoutReading, NodeView, Overlay, PodView, Seams, Settings};
 
 /// How long a restarted agent waits for the API server before it serves from its saved state.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -69,6 +71,8 @@ struct Assessment {
     /// `None` until both the Node and the configs have been read.
     node: Option<NodeView>,
     inventory: Inventory,
+    seats: Vec<Seat>,
+    cast: Cast,
     boot_id: String,
     holds: Holds,
     decision: Decision,
@@ -86,6 +90,9 @@ struct Agent {
     has_orders: bool,
     /// The Node as it was when the orders were taken, once it and the policy have been read.
     ordered_by: Option<NodeView>,
+    layout: LayoutWish,
+    layout_source: Option<(String, watch::Receiver<LayoutReading>)>,
+    runtime: Option<(Option<RuntimeSetup>, Instant)>,
     /// What is wrong with the workload label.
     misorder: Option<Finding>,
     rivals: Rivals,
@@ -111,8 +118,8 @@ struct Agent {
     reboot: Reboot,
     started: Instant,
     last_news: Instant,
-    /// The label and the configs that the GPUs were last looked at for.
-    wished: (Option<String>, Configs),
+    /// The label, the configs and the layout that the GPUs were last looked at for.
+    wished: (Option<String>, Configs, LayoutWish),
     reached: Option<String>,
     fenced_at: Option<Instant>,
     /// Why the last fence did not hold, and when it was given up.
@@ -134,6 +141,9 @@ impl Agent {
             has_orders: saved.orders.is_some(),
             orders: saved.orders.unwrap_or_default(),
             ordered_by: None,
+            layout: LayoutWish::Unknown,
+            layout_source: None,
+            runtime: None,
             misorder: None,
             rivals: Rivals::default(),
             overlay: Overlay::default(),
@@ -157,7 +167,7 @@ impl Agent {
             reboot: Reboot::new(seams.clone(), journal.clone(), settings.reboot),
             started: Instant::now(),
             last_news: Instant::now(),
-            wished: (None, None),
+            wished: Default::default(),
             reached: None,
             fenced_at: None,
             fence_failure: None,
@@ -188,6 +198,7 @@ impl Agent {
             Ok(()) = self.seams.policy.changed() => {}
             Ok(()) = self.seams.configs.changed() => {}
             Ok(()) = self.seams.plugin_configs.changed() => {}
+            Some(Ok(())) = futures::future::OptionFuture::from(self.layout_source.as_mut().map(|(_, source)| source.changed())) => {}
             Ok(()) = self.pods.changed() => {
                 // The process that a change is waiting for may have ended with its pod.
                 if !settled {
@@ -236,6 +247,10 @@ impl Agent {
             *now = behind_fence;
         }
         let seen = self.acknowledge().await;
+        // A card that has gone to VFIO says no more who it is, so its reason for going is saved first.
+        if !now.traffic.moves.is_empty() {
+            self.remember(now, false).await;
+        }
         self.start_jobs(now, &seen);
         self.start_moves(now, &seen);
         self.retire_outdated(now, &seen);
@@ -251,6 +266,9 @@ impl Agent {
             now.node.is_some() && self.publish(&seen, Some(&report).filter(|_| !is_premature)).await;
         let succeeded = published && !is_premature && report.state() == MigState::Success;
         self.remember(now, succeeded).await;
+        if now.node.is_some() && !is_premature {
+            self.portray(Some(now), &report);
+        }
         let awaited = report
             .findings
             .iter()
@@ -272,7 +290,8 @@ impl Agent {
         if succeeded {
             self.celebrate(report.config).await;
         }
-        succeeded && self.plugin.as_ref().is_none_or(|plugin| !plugin.ledger().is_unsettled())
+        let has_turn = now.node.as_ref().is_some_and(|node| node.turn().is_some());
+        succeeded && !has_turn && self.plugin.as_ref().is_none_or(|plugin| !plugin.ledger().is_unsettled())
     }
 
     fn start_jobs(&mut self, now: &Assessment, seen: &Acknowledgement) {
@@ -326,6 +345,16 @@ impl Agent {
             (saved.health, saved.mps) =
                 (self.health.record.clone(), self.provision.daemons.clone().unwrap_or_default());
             saved.plugin = now.offering.choice.clone();
+            if now.node.is_some() {
+                saved.layout = now.cast.layout.clone();
+            }
+            if !now.seats.is_empty() {
+                saved.identities = now
+                    .seats
+                    .iter()
+                    .filter_map(|seat| Some((seat.address.clone(), seat.identity.clone()?)))
+                    .collect();
+            }
             saved.orders = self.has_orders.then(|| self.orders.clone());
             if is_steady {
                 saved.earlier_drivers = now.traffic.earlier.clone();

@@ -93,7 +93,11 @@ impl Agent {
         notes.extend(self.orders.note().into_iter().chain(self.attest_failure.clone()));
         let health = self.plugin.as_ref().map(|_| self.health.condition(inventory, holds));
         let mut report = Report { findings, notes, health, ..self.blank_report(now.node.as_ref()) };
+        if now.cast.layout.is_some() {
+            (report.config, report.state_label) = (None, StateLabel::Remove);
+        }
         self.report_overlay(&mut report);
+        self.report_layout(now, &mut report);
         // A GPU that has a job stands in the inventory as it was before.
         if self.plugin.is_some() && self.hardware.busy().is_empty() {
             self.describe(now, &mut report);
@@ -109,6 +113,7 @@ impl Agent {
         };
         Report {
             config: self.config_name(node),
+            layout: self.layout.clone(),
             is_overlaid: self.overlay.wish.is_some(),
             state_label,
             own: self.facts(),
@@ -183,6 +188,7 @@ impl Agent {
         let mut report = Report { findings, ..self.blank_report(Some(&node)) };
         self.report_overlay(&mut report);
         self.publish(&Acknowledgement::default(), Some(&report)).await;
+        self.portray(None, &report);
         false
     }
 

@@ -13,6 +13,7 @@ use gpuwright_model::{Gpu, Inventory, Layout, PciId, ProfileName};
 
 pub use export::{NothingToGenerate, export, generate};
 pub use intent::Selection;
+pub(crate) use parse::layout;
 pub use write::Printable;
 
 use crate::{Diagnostic, Invalid, Location, Severity};

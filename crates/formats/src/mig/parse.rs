@@ -81,7 +81,7 @@ fn entry(node: &Node, found: &mut Vec<Diagnostic>) -> Option<Entry> {
     let filters = node.given("device-filter").and_then(|value| filters(value, found));
     let devices = devices(node).map_err(|error| found.push(error));
     let enabled = enabled(node).map_err(|error| found.push(error));
-    let counts = node.given("mig-devices").map(|value| (value, layout(value, found)));
+    let counts = node.given("mig-devices").map(|value| (value, layout("mig-devices", value, found)));
     let layout = match (enabled.ok()?, counts) {
         (true, Some((_, layout))) => Some(layout),
         (true, None) => {
@@ -122,11 +122,12 @@ fn enabled(entry: &Node) -> Result<bool, Diagnostic> {
     }
 }
 
-fn layout(value: &Node, found: &mut Vec<Diagnostic>) -> Layout {
+/// `what` is the key that it stands under.
+pub(crate) fn layout(what: &str, value: &Node, found: &mut Vec<Diagnostic>) -> Layout {
     let Some(pairs) = value.map() else {
         found.push(
             value
-                .expected("mig-devices", "a map of profiles to counts")
+                .expected(what, "a map of profiles to counts")
                 .help("write one line each, like \"1g.10gb: 2\""),
         );
         return Layout::default();
@@ -148,7 +149,7 @@ fn layout(value: &Node, found: &mut Vec<Diagnostic>) -> Layout {
     let layout: Layout = counts.collect();
     if layout.is_empty() && !pairs.is_empty() && found.len() == faults_before {
         found.push(
-            value.error("every count is 0").help("write \"mig-devices: {}\" for MIG with no instances"),
+            value.error("every count is 0").help(format!("write \"{what}: {{}}\" for MIG with no instances")),
         );
     }
     layout

@@ -116,13 +116,13 @@ pub fn persist(path: &Path, name: &str) -> Result<bool> {
 }
 
 /// Reads a config file, or with none the generated configs, and makes sure of the selected config.
-pub fn load_configs(path: Option<&Path>, name: Option<&str>) -> Result<MigConfigs> {
+fn load_configs(path: Option<&Path>, name: Option<&str>) -> Result<MigConfigs> {
     let Some(path) = path else { return Ok(MigConfigs::Generated) };
-    const PARSING: &str = "Error parsing config file";
-    let file = Source::read(path)
-        .map_err(Invalid::from)
-        .and_then(|source| ConfigFile::parse(&source))
-        .context(PARSING)?;
+    configs_in(&Source::read(path).map_err(Invalid::from).context(PARSING)?, name)
+}
+
+pub fn configs_in(source: &std::sync::Arc<Source>, name: Option<&str>) -> Result<MigConfigs> {
+    let file = ConfigFile::parse(source).context(PARSING)?;
     output::show(&file.warnings_beside(name));
     if let Err(invalid) = file.select(name) {
         let is_in_file = invalid.0.iter().any(|one| one.location.is_some());
@@ -131,6 +131,7 @@ pub fn load_configs(path: Option<&Path>, name: Option<&str>) -> Result<MigConfig
     Ok(MigConfigs::File(file))
 }
 
+const PARSING: &str = "Error parsing config file";
 const SELECTING: &str = "Error selecting MIG config";
 
 pub fn compile(configs: &MigConfigs, name: Option<&str>, inventory: &Inventory) -> Result<Intent> {

@@ -64,7 +64,7 @@ pub async fn run(args: Args, hardware: &HardwareArgs) -> Result<()> {
     if args.delete {
         return output::say(format_args!("Removed {} nodes", nodes.resize(0).await?.1));
     }
-    let watcher = Arc::new(Kubernetes::fed(client.clone(), ""));
+    let watcher = Arc::new(Kubernetes::fed(client.clone(), "", Arc::default()));
     let (pools, membership) = match args.nodes {
         None => {
             (args.sources.pools(&watcher).context("--kwok needs --topology-configmap")?, Membership::Kwok)
@@ -107,6 +107,7 @@ pub async fn run(args: Args, hardware: &HardwareArgs) -> Result<()> {
         configs,
         plugin_configs,
         directory,
+        common: Arc::default(),
         namespace: args.sources.namespace(),
     };
     tokio::select! {

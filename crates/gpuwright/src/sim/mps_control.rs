@@ -65,16 +65,20 @@ async fn serve(pipe: &Path, log: &Path, simulator: Option<Simulator>) -> Result<
         fs::File::options().create(true).append(true).open(log.join("control.log"))?,
     );
     fs::write("nvidia-cuda-mps-control.pid", std::process::id().to_string())?;
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    let sees =
+        |gpu: &gpuwright_sim::SimGpu| visible.as_ref().is_none_or(|list| list.contains(gpu.uuid.as_str()));
     let set_server = |is_running: bool| {
         let change = |machine: &mut gpuwright_sim::Machine| {
             machine
                 .gpus
                 .iter_mut()
+                .filter(|gpu| sees(gpu))
                 .for_each(|gpu| gpu.processes.retain(|process| process.name.as_deref() != Some(SERVER)));
             let served: Vec<_> = machine
                 .gpus
                 .iter()
-                .filter(|gpu| gpu.exclusive && is_running)
+                .filter(|gpu| sees(gpu) && gpu.exclusive && is_running)
                 .map(|gpu| gpu.uuid.device())
                 .collect();
             served.iter().for_each(|gpu| drop(machine.hold(gpu, SERVER)));

@@ -15,6 +15,7 @@ mod nvml;
 mod originals;
 mod plugin;
 mod recordings;
+mod roles;
 mod simulator;
 mod smi;
 

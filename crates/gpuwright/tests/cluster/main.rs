@@ -9,6 +9,7 @@ mod manager;
 mod operands;
 mod operator;
 mod plugin;
+mod roles;
 mod simulation;
 
 use std::path::Path;

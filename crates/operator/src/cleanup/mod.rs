@@ -83,6 +83,7 @@ pub async fn cleanup(client: &Client, wish: &Cleanup, say: &dyn Fn(&str)) -> Res
         (false, true) => Driver::Goes,
     };
     run.clean_nodes(driver).await?;
+    run.clean_own_kinds().await?;
     if keeps_driver {
         say(
             "Leaving the driver and the container toolkit, on which running pods depend; --driver removes them",
@@ -140,6 +141,28 @@ impl Run<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The layouts are the user's. Their status goes, or the next agent would wait for turns that nobody gives.
+    async fn clean_own_kinds(&self) -> Result<(), ClusterError> {
+        const DOING: &str = "Clearing our own resources";
+        let (nodes, layouts, all) =
+            (self.api(Kind::GpuNode), self.api(Kind::GpuLayout), ListParams::default());
+        let clean = async {
+            let has_nodes =
+                !request(DOING, nodes.list_metadata(&all.clone().limit(1))).await?.items.is_empty();
+            if has_nodes && self.tell("every GpuNode") {
+                request(DOING, nodes.delete_collection(&DeleteParams::background(), &all)).await?;
+            }
+            for layout in request(DOING, layouts.list(&all)).await? {
+                let (name, patch) = (layout.name_any(), Patch::Merge(json!({"status": null})));
+                if !layout.data["status"].is_null() && self.tell(&format!("the status of GpuLayout {name}")) {
+                    request(DOING, layouts.patch_status(&name, &patching(), &patch)).await?;
+                }
+            }
+            Ok(())
+        };
+        clean.await.or_else(|error: ClusterError| if error.status == Some(404) { Ok(()) } else { Err(error) })
     }
 
     /// Helm leaves it, since the driver's pods need it after a reboot.

@@ -3,8 +3,8 @@
 use gpuwright_api::{
     ADDED_ANNOTATION, AGENT_MANAGER, CONFIGURED_CONDITION, DEPLOY_LABEL_PREFIX, DEPLOY_PAUSED, DRIVER_LABEL,
     FAKE_LABEL, FENCE_TAINT, GPU_FACT, HEALTHY_CONDITION, MIG_CONFIG_LABEL, MIG_MAPPING_ANNOTATION,
-    OPERATOR_MANAGER, OUR_PREFIX, PRESENT_LABEL, SIMULATED_LABEL, STATE_ANNOTATION, UPGRADE_ANNOTATION,
-    UPGRADE_ENABLED_ANNOTATION, UPGRADE_STATE_LABEL, WAS_CORDONED_ANNOTATION,
+    OPERATOR_MANAGER, OUR_PREFIX, PRESENT_LABEL, ROLLOUT_LABEL, SIMULATED_LABEL, STATE_ANNOTATION,
+    UPGRADE_ANNOTATION, UPGRADE_ENABLED_ANNOTATION, UPGRADE_STATE_LABEL, WAS_CORDONED_ANNOTATION,
 };
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ fn label_changes(node: &Value, kept: &[&str]) -> Changes {
         let (value, is_the_agents) = (value.as_str()?, was_written_by(node, AGENT_MANAGER, key));
         let goes = match key.as_str() {
             key if kept.contains(&key) => false,
-            DRIVER_LABEL => true,
+            DRIVER_LABEL | ROLLOUT_LABEL => true,
             UPGRADE_STATE_LABEL => was_written_by(node, OPERATOR_MANAGER, key),
             MIG_CONFIG_LABEL => {
                 added.contains(key)

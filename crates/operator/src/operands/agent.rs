@@ -51,6 +51,7 @@ impl Draft<'_> {
         let mut policy = policy::for_agents(&self.spec);
         policy.mig_configmap =
             self.configmap_unless_built_in("migManager.config.name", DEFAULT_MIG_CONFIGMAP);
+        policy.has_rollouts = self.around.settings.max_unavailable.is_some();
         policy.plugin_configmap = self.configmap("devicePlugin.config.name");
         let clients =
             self.configmap_unless_built_in("migManager.gpuClientsConfig.name", DEFAULT_CLIENTS_CONFIGMAP);

@@ -38,12 +38,7 @@ impl Draft<'_> {
         let is_precompiled = spec.get("driver.usePrecompiled").unwrap_or(false);
         let upgrade = UpgradePolicy::read(spec);
         // So that the fields count as read, and are checked, before there is a node.
-        let example = Platform {
-            distribution: "ubuntu".to_owned(),
-            os: "ubuntu24.04".to_owned(),
-            kernel: is_precompiled.then(|| "6".to_owned()),
-        };
-        drop(self.driver_pod(&example));
+        drop(self.driver_pod(&Platform::example(is_precompiled)));
 
         let unsupported = ["driver.useNvidiaDriverCRD", "operator.use_ocp_driver_toolkit"].map(|path| {
             (spec.get(path) == Some(true))

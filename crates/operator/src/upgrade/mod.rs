@@ -10,7 +10,7 @@ mod workload;
 use std::collections::BTreeSet;
 
 use gpuwright_model::join;
-pub(crate) use policy::UpgradePolicy;
+pub(crate) use policy::{UpgradePolicy, budget};
 use serde::{Deserialize, Serialize};
 pub(crate) use workload::Workload;
 
@@ -143,7 +143,7 @@ pub(crate) fn admit<'a>(policy: &UpgradePolicy, nodes: &[(&'a str, &Subject)]) -
     let unavailable = count(&|node| has_slot(node) || node.marks.is_cordoned || node.is_down);
     let slots = parallel
         .saturating_sub(count(&has_slot) + cordoned.len())
-        .min(policy.max_unavailable.of(nodes.len()).saturating_sub(unavailable));
+        .min(policy.max_unavailable.rounded_up(nodes.len()).saturating_sub(unavailable));
     cordoned.into_iter().chain(serving.into_iter().take(slots)).map(|(name, _): &(&str, _)| *name).collect()
 }
 

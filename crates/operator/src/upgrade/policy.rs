@@ -1,5 +1,6 @@
 //! `spec.driver.upgradePolicy`.
 
+use gpuwright_model::Budget;
 use serde_json::Value;
 
 use crate::spec::Spec;
@@ -8,7 +9,7 @@ use crate::spec::Spec;
 pub(crate) struct UpgradePolicy {
     /// 0 for no limit.
     pub max_parallel: usize,
-    pub max_unavailable: Limit,
+    pub max_unavailable: Budget,
     /// A label selector for the pods to wait for.
     pub jobs: Option<String>,
     /// In seconds, and 0 for ever.
@@ -18,27 +19,9 @@ pub(crate) struct UpgradePolicy {
     pub drain: Option<(Removal, String)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Limit {
-    Count(usize),
-    Percent(usize),
-}
-
-impl Limit {
-    fn parse(value: &Value) -> Option<Self> {
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        match text.strip_suffix('%') {
-            Some(digits) => digits.parse().ok().filter(|percent| *percent <= 100).map(Self::Percent),
-            None => text.parse().ok().map(Self::Count),
-        }
-    }
-
-    pub fn of(self, total: usize) -> usize {
-        match self {
-            Self::Count(count) => count,
-            Self::Percent(percent) => (total * percent).div_ceil(100),
-        }
-    }
+/// From a field that takes a number or text.
+pub(crate) fn budget(value: &Value) -> Result<Budget, String> {
+    value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
 }
 
 /// How far an upgrade may go to get pods off a node.
@@ -68,18 +51,12 @@ impl UpgradePolicy {
             timeout: spec.get(&path(&format!("{section}.timeoutSeconds"))).unwrap_or(300),
         };
         let max_unavailable = spec.get::<Value>(&path("maxUnavailable")).and_then(|value| {
-            let complain = || {
-                spec.complain(
-                    &path("maxUnavailable"),
-                    format!("{value} is not a number of nodes, or a share such as 25%"),
-                )
-            };
-            Limit::parse(&value).ok_or_else(complain).ok()
+            budget(&value).map_err(|cause| spec.complain(&path("maxUnavailable"), cause)).ok()
         });
         let drain = (removal("drain"), spec.text(&path("drain.podSelector")).unwrap_or_default());
         Some(Self {
             max_parallel: spec.get(&path("maxParallelUpgrades")).unwrap_or(1),
-            max_unavailable: max_unavailable.unwrap_or(Limit::Percent(25)),
+            max_unavailable: max_unavailable.unwrap_or(Budget::Percent(25)),
             jobs: spec.text(&path("waitForCompletion.podSelector")),
             jobs_timeout: spec.get(&path("waitForCompletion.timeoutSeconds")).unwrap_or(0),
             pod_deletion: removal("podDeletion"),

@@ -5,8 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use gpuwright_agent::{Cluster, ClusterError, Condition, LabelChanges, NodeView, PodView, StatusChange};
-use gpuwright_api::MIG_STATE_LABEL;
+use gpuwright_agent::{
+    Cluster, ClusterError, Condition, LabelChanges, LayoutReading, NodeView, PodView, StatusChange,
+};
+use gpuwright_api::gpu_node::NodeStatus;
+use gpuwright_api::{LAYOUT_REVISION_LABEL, LAYOUT_STATE_LABEL, MIG_STATE_LABEL};
 use tokio::sync::watch;
 
 use super::Sabotage;
@@ -74,6 +77,17 @@ impl Cluster for Seam {
         self.life(|life| life.pods.subscribe())
     }
 
+    fn layout(&self, name: &str) -> watch::Receiver<LayoutReading> {
+        let missing = || watch::Sender::new(Some(Err(format!("The GpuLayout {name:?} does not exist"))));
+        self.world.peek(|state| state.layouts.entry(name.to_owned()).or_insert_with(missing).subscribe())
+    }
+
+    fn describe(&self, status: NodeStatus) {
+        if self.world.peek(|state| state.portrait != status) {
+            self.world.edit(|state| (state.portrait, state.writes) = (status, state.writes + 1));
+        }
+    }
+
     async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError> {
         self.request(|state| Ok(state.pod_views())).await
     }
@@ -92,7 +106,18 @@ impl Cluster for Seam {
             if provided.iter().any(|(key, value)| state.node.label(key) != *value) {
                 return Err(refusal(422, "the test of a JSON patch failed"));
             }
-            if labels.get(MIG_STATE_LABEL).is_some_and(|state| state.as_deref() == Some("success")) {
+            let succeeds = |key| labels.get(key).is_some_and(|state| state.as_deref() == Some("success"));
+            // A layout's success names its revision, and so is true even if it comes after the next edit.
+            let revision = state.wished_layout().map(|object| Some(object.revision.clone()));
+            let is_current = revision.is_some_and(|now| {
+                *labels
+                    .get(LAYOUT_REVISION_LABEL)
+                    .unwrap_or(&state.node.labels.get(LAYOUT_REVISION_LABEL).cloned())
+                    == now
+            });
+            if (succeeds(MIG_STATE_LABEL) && state.node.layout().is_none())
+                || (succeeds(LAYOUT_STATE_LABEL) && is_current)
+            {
                 self.world.judge_success(state);
             }
             state.node.relabel(&labels);

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use gpuwright_agent::{Condition, NodeView};
+use gpuwright_agent::{Condition, LayoutObject, NodeView};
+use gpuwright_api::gpu_node::NodeStatus;
 use gpuwright_formats::Source;
+use gpuwright_formats::layout::LayoutFile;
 use gpuwright_formats::plugin::{PluginConfigs, PluginFile};
 use gpuwright_model::MpsDaemons;
 
@@ -24,6 +26,31 @@ impl World {
         self.0
             .plugin_configs
             .send_replace(Some(Ok(Arc::new(PluginConfigs::Keys(keys.iter().map(parse).collect())))));
+    }
+
+    /// Creates or edits a GpuLayout, or with no `entries` deletes it.
+    pub fn set_layout(&self, name: &str, entries: Option<&str>, has_rollouts: bool) {
+        let parse = |entries| {
+            let text = format!(
+                "{{apiVersion: gpuwright.dev/v1alpha1, kind: GpuLayout, metadata: {{name: {name}}}, spec: {{gpus: [{entries}]}}}}"
+            );
+            let source = Source::decode(name, text.as_bytes()).map_err(|error| error.to_string())?;
+            let file = LayoutFile::all(&source).pop().ok_or("it is not YAML".to_owned())?;
+            file.map(|file| file.layout).map_err(|invalid| invalid.to_string())
+        };
+        self.0.edit(|state| {
+            let revision = state.random.u32(..).to_string();
+            let object = entries
+                .map(|entries| Arc::new(LayoutObject { revision, has_rollouts, layout: parse(entries) }));
+            let reading = object.ok_or(format!("The GpuLayout {name:?} does not exist"));
+            state.layouts.entry(name.to_owned()).or_default().send_replace(Some(reading));
+            self.0.note_wish(state);
+        });
+    }
+
+    /// The GpuNode's status.
+    pub fn portrait(&self) -> NodeStatus {
+        self.0.peek(|state| state.portrait.clone())
     }
 
     pub fn set_policy(&self, policy: gpuwright_model::NodePolicy) {

@@ -74,6 +74,8 @@ impl World {
             random: fastrand::Rng::with_seed(setup.seed),
             node: NodeView::default(),
             pods: Default::default(),
+            layouts: Default::default(),
+            portrait: Default::default(),
             api_is_up: true,
             writes: 0,
             events: Vec::new(),

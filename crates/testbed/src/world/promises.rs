@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use gpuwright_machine::Call;
 use gpuwright_model::{
-    DeviceId, Gpu, GpuUuid, Inventory, MigMode, MigStrategy, MigWish, PciAddress, PciFunction, Role,
+    DeviceId, Gpu, GpuUuid, Intent, Inventory, MigMode, MigStrategy, MigWish, Outlet, PciAddress,
+    PciFunction, Role, Seat,
 };
 use tokio::time::{Instant, sleep};
 
@@ -83,8 +84,25 @@ impl Shared {
         self.machine(|machine| machine.indices().filter_map(|index| machine.describe(index).ok()).collect())
     }
 
-    /// The GPUs that differ from the selected config, or `None` if that cannot work.
+    /// What the Node's layout asks for, with the GPUs numbered by their slots.
+    fn layout_intent(&self, state: &State) -> Option<Intent> {
+        let seat = |(index, gpu): (u32, &gpuwright_sim::SimGpu)| Seat {
+            index: gpuwright_model::GpuIndex(index),
+            address: gpu.pci_address.clone(),
+            identity: Some((gpu.uuid.clone(), gpu.model.product.clone())),
+        };
+        let seats: Vec<_> = self.machine(|machine| (0..).zip(machine.all_gpus()).map(seat).collect());
+        Some(state.wished_layout()?.layout.as_ref().ok()?.compile(&seats))
+    }
+
+    /// The GPUs that differ from the layout or the selected config, or `None` if that cannot work.
     fn deviating(&self, state: &State) -> Option<BTreeSet<GpuUuid>> {
+        if let Some(intent) = self.layout_intent(state) {
+            let deviates = |gpu: &Gpu| {
+                !has_role(gpu, intent.role(&gpu.uuid)) || intent.passthrough.contains(&gpu.pci_address)
+            };
+            return Some(self.gpus().into_iter().filter(deviates).map(|gpu| gpu.uuid).collect());
+        }
         let Some(name) = state.node.config() else { return Some(BTreeSet::new()) };
         let inventory = Inventory { gpus: self.gpus(), ..Inventory::default() };
         let intent = self.configs.borrow().clone()?.ok()?.select(Some(name), &inventory).ok()?.intent;
@@ -230,12 +248,22 @@ impl Shared {
             }
             Some(_) => {}
         }
-        let is_whole =
-            |gpu: &Gpu| gpu.mode() == MigMode::Off || self.setup.settings.strategy == MigStrategy::None;
-        let devices = |gpu: &Gpu| {
-            if is_whole(gpu) { vec![gpu.uuid.device()] } else { gpu.device_ids().skip(1).collect() }
+        let layout = self.layout_intent(state);
+        let is_whole = |gpu: &Gpu| {
+            gpu.mode() == MigMode::Off
+                || (self.setup.settings.strategy == MigStrategy::None && layout.is_none())
         };
-        let existing: BTreeSet<_> = self.gpus().iter().flat_map(devices).collect();
+        let devices =
+            |gpu: &Gpu| match layout.as_ref().and_then(|intent| intent.terms.as_ref()?.get(&gpu.uuid)) {
+                Some(terms) if terms.outlet != Outlet::Plugin => Vec::new(),
+                _ if is_whole(gpu) => vec![gpu.uuid.device()],
+                _ => gpu.device_ids().skip(1).collect(),
+            };
+        let cards = layout
+            .iter()
+            .flat_map(|intent| &intent.passthrough)
+            .map(|address| DeviceId::new(address.as_str()));
+        let existing: BTreeSet<_> = self.gpus().iter().flat_map(devices).chain(cards).collect();
         if !state.node.cordon.is_empty() || state.node.health.as_ref().is_some_and(|health| !health.ok) {
             return None;
         }

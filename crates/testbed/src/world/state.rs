@@ -5,7 +5,11 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use gpuwright_agent::{Condition, Configs, MemoryStore, NodeView, Phase, PluginChoices, PodView, Vitals};
+use gpuwright_agent::{
+    Condition, Configs, LayoutObject, LayoutReading, MemoryStore, NodeView, Phase, PluginChoices, PodView,
+    Vitals,
+};
+use gpuwright_api::gpu_node::NodeStatus;
 use gpuwright_model::{DeviceId, PodName, ResourceName};
 use gpuwright_sim::{Machine, SimGpus, Simulator};
 use tokio::sync::{Notify, oneshot, watch};
@@ -82,6 +86,8 @@ pub(super) struct State {
     pub node: NodeView,
     /// A pod's name is its UID too.
     pub pods: BTreeMap<String, Pod>,
+    pub layouts: BTreeMap<String, watch::Sender<LayoutReading>>,
+    pub portrait: NodeStatus,
     pub api_is_up: bool,
     pub writes: u64,
     pub events: Vec<Condition>,
@@ -97,6 +103,10 @@ pub(super) struct State {
 }
 
 impl State {
+    pub fn wished_layout(&self) -> Option<Arc<LayoutObject>> {
+        self.layouts.get(self.node.layout()?)?.borrow().clone()?.ok()
+    }
+
     pub fn pod_views(&self) -> Vec<PodView> {
         let view = |(name, pod): (&String, &Pod)| PodView {
             is_ready: pod.stage == PodStage::Running,

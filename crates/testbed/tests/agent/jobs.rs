@@ -14,6 +14,7 @@ async fn deploy(world: &World, job: &str, value: Option<&str>) -> Result<()> {
 async fn false_or_a_paused_value_switches_off_that_one_job() -> Result<()> {
     for value in ["false", "paused-for-driver-upgrade", "paused-for-mig-change"] {
         let world = at(Setup::new("a30"), "all-1g.6gb").await?;
+        pass(1).await;
         deploy(&world, "device-plugin", Some(value)).await?;
         offers(&world, "").await?;
         let node = world.reach("all-2g.12gb").await?;
@@ -75,5 +76,14 @@ async fn a_change_of_policy_is_followed_live_and_remembered_while_the_api_server
     world.start_agent();
     pass(30).await;
     assert_eq!((world.node().offer().as_str(), world.registrations()), ("gpu=4", before + 1));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plugin_that_an_earlier_manager_left_paused_is_resumed() -> Result<()> {
+    let world = World::new(Setup::new("a30"))?;
+    deploy(&world, "device-plugin", Some("paused-for-mig-change")).await?;
+    world.start_agent();
+    assert_eq!(offers(&world, "gpu=1").await?.label("nvidia.com/gpu.deploy.device-plugin"), Some("true"));
     Ok(())
 }

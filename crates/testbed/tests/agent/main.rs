@@ -11,6 +11,7 @@ mod jobs;
 mod manager;
 mod modes;
 mod passthrough;
+mod roles;
 mod sharing;
 
 use std::time::Duration;

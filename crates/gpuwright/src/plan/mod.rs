@@ -1,32 +1,45 @@
 //! `gpuwright plan`.
 
+mod roles;
+mod subject;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anstyle::AnsiColor;
 use anyhow::{Result, ensure};
-use gpuwright_api::{MIG_CONFIG_LABEL, PLUGIN_CONFIG_LABEL, SIMULATED_LABEL};
+use gpuwright_api::{LAYOUT_LABEL, MIG_CONFIG_LABEL, PLUGIN_CONFIG_LABEL, SIMULATED_LABEL};
 use gpuwright_formats::plugin::PluginConfigs;
 use gpuwright_formats::{Invalid, Source};
 use gpuwright_model::{
-    Fallback, Gpu, Holds, Intent, Layout, MigDevice, MigStrategy, PluginSettings, Scheme, Verdict, join,
+    Fallback, Gpu, Layout, MigDevice, MigStrategy, Outlet, PluginSettings, Sandbox, Scheme, Verdict, join,
 };
 use serde_json::{Value, json};
 
+use self::roles::Part;
+use self::subject::Subject;
 use crate::autoscalers::Forecast;
 use crate::bars::{BOLD, Scale};
 use crate::hardware::HardwareArgs;
 use crate::mig;
+use crate::node::object_name;
 use crate::output;
+use crate::remote::RemoteArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The MIG config file, or - for standard input [default: configs generated from the hardware]
+    /// A MIG config file or a GpuLayout, or - for standard input [default: configs generated from the hardware]
     #[arg(short = 'f', long, value_name = "FILE")]
     config_file: Option<PathBuf>,
     /// The config to plan for; with neither this nor a file, the GPUs stay as they are
     #[arg(short = 'c', long, value_name = "NAME")]
     selected_config: Option<String>,
+    /// The GpuLayout to plan for, from the file or else from the cluster
+    #[arg(long, value_name = "NAME", conflicts_with = "selected_config")]
+    layout: Option<String>,
+    /// Plan for this node of the cluster and its pods; with no config or layout, by its own labels
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
+    node: Option<String>,
     /// The device plugin's config file, or a manifest with its ConfigMap
     #[arg(long, value_name = "FILE")]
     plugin_config: Option<PathBuf>,
@@ -41,6 +54,8 @@ pub struct Args {
     instance_type: Option<String>,
     #[arg(short, long, value_enum, default_value = "text")]
     output: Format,
+    #[command(flatten)]
+    remote: RemoteArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -54,52 +69,53 @@ enum Format {
 }
 
 impl Args {
-    fn scheme(&self) -> Result<Scheme> {
-        let mut settings = PluginSettings::default();
+    fn scheme(&self, subject: &Subject, layout: &PluginSettings) -> Result<Scheme> {
+        let mut settings = subject.settings.clone();
         if let Some(path) = &self.plugin_config {
             let configs = PluginConfigs::parse(&Source::read(path).map_err(Invalid::from)?);
             let (_, file) =
                 configs.choose(self.plugin_key.as_deref(), &[Fallback::Named, Fallback::Single])?;
             output::show(&file.warnings);
-            settings = file.settings;
+            settings = PluginSettings {
+                mig_strategy: file.settings.mig_strategy.or(settings.mig_strategy),
+                ..file.settings
+            };
         }
-        Ok(PluginSettings { mig_strategy: self.mig_strategy.or(settings.mig_strategy), ..settings }.scheme())
+        Ok(layout
+            .or(&PluginSettings { mig_strategy: self.mig_strategy.or(settings.mig_strategy), ..settings })
+            .scheme())
     }
 }
 
 pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
-    let name = args.selected_config.as_deref();
-    let configs = mig::load_configs(args.config_file.as_deref(), name)?;
-    let scheme = args.scheme()?;
-    let inventory = hardware.inventory().await?;
-    let is_selected = name.is_some() || args.config_file.is_some();
-    let intent = if is_selected { mig::compile(&configs, name, &inventory)? } else { Intent::default() };
-
-    let holds = Holds::of_processes(&inventory.gpus);
-    let plan = gpuwright_planner::plan(&inventory, &intent, &holds);
-    let resources = gpuwright_planner::resources_after(&inventory, &plan, &scheme);
-    let mut labels = gpuwright_planner::labels(&inventory, &plan, &scheme, None);
+    let (subject, intent) = Subject::read(args, hardware).await?;
+    let (Subject { inventory, bus, holds, .. }, scheme) =
+        (&subject, args.scheme(&subject, &intent.plugin_settings())?);
+    let plan = gpuwright_planner::plan(inventory, &intent, holds);
+    let mut resources = gpuwright_planner::resources_after(inventory, &plan, &scheme);
+    for card in bus.cards().iter().filter(|card| intent.passthrough.contains(&card.main.address)) {
+        gpuwright_planner::vm_resources(&Sandbox::default(), bus, card)
+            .for_each(|name| *resources.entry(name).or_default() += 1);
+    }
+    let mut labels = gpuwright_planner::labels(inventory, &plan, &scheme, None);
     labels.remove("nvidia.com/gpu.machine");
-    labels.extend(hardware.backend.is_simulated().then(|| (SIMULATED_LABEL.to_owned(), "true".to_owned())));
-    let gpus = || inventory.gpus.iter().map(|gpu| (gpu, plan.verdict(&gpu.uuid)));
-    let mut errors: Vec<_> = inventory.unreadable.iter().map(ToString::to_string).collect();
-    errors.extend(gpus().filter_map(|(gpu, verdict)| match verdict {
-        Verdict::Refused(refusal) => Some(format!("GPU {}: {refusal}", gpu.index)),
-        _ => None,
-    }));
-    errors.extend(
-        gpuwright_planner::offer(&inventory, &plan, &scheme.strategy.into(), &holds)
-            .mismatch
-            .map(|why| why.to_string()),
-    );
-
-    errors.extend(
-        gpuwright_planner::check_sharing(&inventory, &plan, &scheme).err().map(|why| why.to_string()),
-    );
+    labels.extend(subject.is_simulated.then(|| (SIMULATED_LABEL.to_owned(), "true".to_owned())));
+    let parts = roles::parts(&subject, &intent, &scheme);
+    let gpus = || {
+        parts.iter().map(|part| (part, part.gpu.map_or(&Verdict::Unchanged, |gpu| plan.verdict(&gpu.uuid))))
+    };
+    let found = gpuwright_planner::obstacles(inventory, bus, &intent, &scheme);
+    found.warnings.iter().for_each(|warning| output::remark(format_args!("warning: {warning}")));
+    let mismatch = gpuwright_planner::offer(inventory, &plan, &scheme.strategy.into(), holds).mismatch;
+    let unreadable = inventory.unreadable.iter().map(ToString::to_string);
+    let errors: Vec<_> = unreadable.chain(found.errors).chain(mismatch.map(|why| why.to_string())).collect();
 
     if matches!(args.output, Format::Karpenter | Format::ClusterAutoscaler) {
         let selectors = [
-            (MIG_CONFIG_LABEL, &args.selected_config),
+            (
+                if intent.terms.is_some() { LAYOUT_LABEL } else { MIG_CONFIG_LABEL },
+                &subject.layout.clone().or(args.selected_config.clone()),
+            ),
             (PLUGIN_CONFIG_LABEL, &args.plugin_key),
             ("node.kubernetes.io/instance-type", &args.instance_type),
         ];
@@ -118,7 +134,7 @@ pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
             &json!({"gpus": gpus().map(as_json).collect::<Value>(), "resources": resources, "labels": labels, "errors": errors}),
         )?;
     } else {
-        gpus().try_for_each(|(gpu, verdict)| output::say(format_args!("{}\n", as_text(gpu, verdict))))?;
+        gpus().try_for_each(|(part, verdict)| output::say(format_args!("{}\n", as_text(part, verdict))))?;
         output::say(format_args!(
             "{BOLD}The node would offer{BOLD:#}{}",
             if resources.is_empty() { " nothing" } else { "" }
@@ -129,37 +145,60 @@ pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
     output::fail_if(!errors.is_empty())
 }
 
-fn as_json((gpu, verdict): (&Gpu, &Verdict)) -> Value {
-    let (change, now) = (verdict.change(), gpu.mig_devices());
+/// Those in the way of its instances, or else of its new terms.
+fn holders(part: &Part, verdict: &Verdict) -> Vec<String> {
+    match verdict {
+        Verdict::Blocked(_, blockers) => blockers.iter().map(ToString::to_string).collect(),
+        _ => part.waits_for.clone(),
+    }
+}
+
+fn as_json((part, verdict): (&Part, &Verdict)) -> Value {
+    let (change, now) = (verdict.change(), part.gpu.map(Gpu::mig_devices).unwrap_or_default());
     let (keep, destroy, create) =
         change.map_or((&now[..], &[][..], &[][..]), |c| (&c.keep, &c.destroy, &c.create));
-    let (name, blockers) = match verdict {
-        Verdict::Unchanged | Verdict::Postponed => ("unchanged", &[][..]),
-        Verdict::Ready(_) => ("ready", &[][..]),
-        Verdict::Blocked(_, blockers) => ("blocked", &blockers[..]),
-        Verdict::Refused(_) => ("refused", &[][..]),
+    let waits_for = holders(part, verdict);
+    let name = match verdict {
+        Verdict::Refused(_) => "refused",
+        _ if !waits_for.is_empty() => "blocked",
+        Verdict::Unchanged | Verdict::Postponed => "unchanged",
+        Verdict::Ready(_) | Verdict::Blocked(..) => "ready",
     };
     json!({
-        "index": gpu.index,
-        "uuid": gpu.uuid,
+        "index": part.seat.index,
+        "uuid": part.seat.identity.as_ref().map(|(uuid, _)| uuid),
         "verdict": name,
-        "mig_mode": change.map_or(gpu.mode(), |change| change.mode),
+        "outlet": part.outlet,
+        "mig_mode": change.map(|change| change.mode).or(part.gpu.map(Gpu::mode)),
         "provisional": change.is_some_and(|change| change.provisional),
         "keep": keep,
         "destroy": destroy,
         "create": create,
-        "waits_for": blockers.iter().map(ToString::to_string).collect::<Value>(),
+        "waits_for": waits_for,
     })
 }
 
-fn as_text(gpu: &Gpu, verdict: &Verdict) -> String {
+fn as_text(part: &Part, verdict: &Verdict) -> String {
+    let product = part.seat.identity.as_ref().map_or(part.seat.address.as_str(), |(_, product)| product);
+    let mut lines = vec![format!("{BOLD}GPU {}  {product}{BOLD:#}", part.seat.index)];
+    lines.extend(part.gpu.iter().flat_map(|gpu| bars(gpu, verdict)).chain(part.terms.clone()));
+    let waits_for = holders(part, verdict);
+    lines.extend(match verdict {
+        Verdict::Refused(_) => Some("cannot comply, and stays as it is".to_owned()),
+        _ if !waits_for.is_empty() => Some(format!("waits for {}", join(waits_for))),
+        Verdict::Unchanged if part.terms.is_none() && part.outlet == Outlet::Plugin => {
+            Some("no change".to_owned())
+        }
+        _ => None,
+    });
+    lines.join("\n  ")
+}
+
+fn bars(gpu: &Gpu, verdict: &Verdict) -> Vec<String> {
     let now = gpu.slots();
     let after = verdict.change().map_or(&now, |change| &change.target);
     let scale = Scale::new(gpu, &[&now, after]);
-    let mut lines = vec![
-        format!("{BOLD}GPU {}  {}{BOLD:#}", gpu.index, gpu.product),
-        format!("now   {}", scale.bar(gpu.mode(), &now, after, AnsiColor::Red)),
-    ];
+    let mut lines = vec![format!("now   {}", scale.bar(gpu.mode(), &now, after, AnsiColor::Red))];
     if let Some(change) = verdict.change() {
         let bar = if change.provisional {
             scale.unknown()
@@ -169,13 +208,7 @@ fn as_text(gpu: &Gpu, verdict: &Verdict) -> String {
         lines.push(format!("after {bar}"));
         lines.push(summary(gpu, change));
     }
-    lines.extend(match verdict {
-        Verdict::Unchanged | Verdict::Postponed => Some("no change".to_owned()),
-        Verdict::Ready(_) => None,
-        Verdict::Blocked(_, blockers) => Some(format!("waits for {}", join(blockers))),
-        Verdict::Refused(_) => Some("cannot comply, and stays as it is".to_owned()),
-    });
-    lines.join("\n  ")
+    lines
 }
 
 /// A change in one line.

@@ -1,0 +1,77 @@
+//! Follows GpuLayouts by name, with one watch for all the nodes of a process that want the same one.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use gpuwright_api::client::{follow, with_field};
+use gpuwright_formats::layout::LayoutFile;
+use kube::Client;
+use kube::api::DynamicObject;
+use kube::runtime::watcher::{self, Event};
+use tokio::sync::watch;
+
+use crate::{LayoutObject, LayoutReading, lock};
+
+#[derive(Default)]
+pub(super) struct Layouts(Mutex<BTreeMap<String, watch::Sender<LayoutReading>>>);
+
+fn read(name: &str, object: Option<DynamicObject>) -> Result<Arc<LayoutObject>, String> {
+    let DynamicObject { metadata, data, .. } =
+        object.ok_or(format!("The GpuLayout {name:?} does not exist"))?;
+    Ok(Arc::new(LayoutObject {
+        revision: gpuwright_api::revision(
+            &metadata.uid.unwrap_or_default(),
+            metadata.generation.unwrap_or(0),
+        ),
+        has_rollouts: !data["status"]["observedGeneration"].is_null(),
+        layout: LayoutFile::from_spec(name, &data["spec"]).map_err(|invalid| invalid.to_string()),
+    }))
+}
+
+impl Layouts {
+    /// The watch ends with its last receiver.
+    pub fn follow(self: &Arc<Self>, client: &Client, name: &str) -> watch::Receiver<LayoutReading> {
+        let mut all = lock(&self.0);
+        if let Some(sender) = all.get(name) {
+            return sender.subscribe();
+        }
+        let (sender, receiver) = watch::channel(None);
+        all.insert(name.to_owned(), sender.clone());
+        let (this, api, name) = (self.clone(), gpuwright_api::layouts(client), name.to_owned());
+        tokio::spawn(async move {
+            let mut listed = None;
+            let follow = follow(api, with_field("metadata.name", &name), |event| {
+                let reading = Some(match event {
+                    Ok(Event::Init) => return listed = None,
+                    Ok(Event::InitApply(object)) => return listed = Some(object),
+                    Ok(Event::InitDone) => read(&name, listed.take()),
+                    Ok(Event::Apply(object)) => read(&name, Some(object)),
+                    Ok(Event::Delete(_)) => read(&name, None),
+                    Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) => match status.code {
+                        403 => Err(format!("The GpuLayout cannot be read: {}", status.message)),
+                        404 => {
+                            Err("This cluster has no GpuLayouts; apply the chart's crds folder".to_owned())
+                        }
+                        _ => return,
+                    },
+                    Err(_) => return,
+                });
+                sender.send_if_modified(|old| std::mem::replace(old, reading.clone()) != reading);
+            });
+            let unwanted = async {
+                loop {
+                    sender.closed().await;
+                    let mut all = lock(&this.0);
+                    if sender.is_closed() {
+                        return all.remove(&name);
+                    }
+                }
+            };
+            tokio::select! {
+                () = follow => {}
+                _ = unwanted => {}
+            }
+        });
+        receiver
+    }
+}

@@ -1,0 +1,51 @@
+//! The names that go with GpuLayouts, and with taking an edit through the nodes.
+
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::{Api, Client};
+
+/// The Node label that chooses a GpuLayout.
+pub const LAYOUT_LABEL: &str = "gpuwright.dev/layout";
+
+/// On such a node, its [`MigState`](crate::MigState), and the [`revision`] that this is about.
+pub const LAYOUT_STATE_LABEL: &str = "gpuwright.dev/layout.state";
+pub const LAYOUT_REVISION_LABEL: &str = "gpuwright.dev/layout.revision";
+
+/// The Node label with a [`Turn`]. It is absent while the node has no edit to take.
+pub const ROLLOUT_LABEL: &str = "gpuwright.dev/rollout";
+
+/// The agent asks, the operator turns `waiting` into `changing`, and the agent does the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turn {
+    Waiting,
+    Changing,
+    /// The node keeps its turn, so that it takes the next edit at once.
+    Failed,
+}
+
+impl Turn {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Waiting => "waiting",
+            Self::Changing => "changing",
+            Self::Failed => "failed",
+        }
+    }
+
+    pub fn of(label: Option<&str>) -> Option<Self> {
+        [Self::Waiting, Self::Changing, Self::Failed].into_iter().find(|turn| Some(turn.as_str()) == label)
+    }
+}
+
+/// Tells each version of a layout from all others, and from those of an earlier one of that name.
+pub fn revision(uid: &str, generation: i64) -> String {
+    format!("{}-{generation}", uid.split('-').next().unwrap_or_default())
+}
+
+/// One of our own kinds.
+pub fn own_kind(kind: &str) -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk("gpuwright.dev", "v1alpha1", kind))
+}
+
+pub fn layouts(client: &Client) -> Api<DynamicObject> {
+    Api::all_with(client.clone(), &own_kind("GpuLayout"))
+}

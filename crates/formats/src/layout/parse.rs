@@ -1,0 +1,183 @@
+//! Reading a GpuLayout. It refuses all that the CRD's schema does, so that `check` can stand in for the API server.
+
+use std::sync::Arc;
+
+use gpuwright_model::{Budget, GpuUuid, Outlet, PciAddress, ResourceName, Share, SharingMethod, Terms};
+
+use super::{Entry, GpuLayout, LayoutFile, Selector};
+use crate::yaml::Node;
+use crate::{Diagnostic, Document, Invalid, Kind, Source};
+
+const API_VERSION: &str = "gpuwright.dev/v1alpha1";
+const MOST_ENTRIES: usize = 128;
+const MOST_REPLICAS: u32 = 10_000;
+
+/// The settings that rule each other out.
+const RIVALS: [(&str, &[&str]); 2] =
+    [("passthrough", &["hidden", "mig", "share", "resource"]), ("hidden", &["mig", "share", "resource"])];
+
+impl LayoutFile {
+    /// Every GpuLayout in a manifest.
+    pub fn all(source: &Arc<Source>) -> Vec<Result<Self, Invalid>> {
+        let documents = crate::documents(source);
+        documents
+            .iter()
+            .filter(|document| document.kind == Some(Kind::Layout))
+            .map(Self::from_document)
+            .collect()
+    }
+
+    /// From the spec of an object in a cluster. Nobody has seen that as text, so complaints point at no line.
+    pub fn from_spec(name: &str, spec: &serde_json::Value) -> Result<GpuLayout, Invalid> {
+        let manifest = serde_json::json!({"apiVersion": API_VERSION, "kind": super::KIND, "metadata": {"name": name}, "spec": spec});
+        let document = Document::only(&Source::decode(name, manifest.to_string().as_bytes())?, Kind::Layout)?;
+        let unplaced =
+            |invalid: Invalid| Invalid(invalid.0.into_iter().map(|error| error.at(None)).collect());
+        Self::from_document(&document).map(|file| file.layout).map_err(unplaced)
+    }
+
+    pub fn from_document(document: &Document) -> Result<Self, Invalid> {
+        let (root, mut found) = document.parsed.clone()?;
+        found.extend(root.unknown_keys(&["apiVersion", "kind", "metadata", "spec", "status"]));
+        let version = root.get("apiVersion").unwrap_or(&root);
+        found.extend(
+            (version.text() != Some(API_VERSION)).then(|| version.expected("apiVersion", API_VERSION)),
+        );
+        let name =
+            root.get("metadata").and_then(|metadata| metadata.given("name")?.text()).unwrap_or_default();
+        if name.is_empty() || name.len() > 63 {
+            found.push(root.error(
+                "a GpuLayout needs a metadata.name of at most 63 characters, since a label chooses it",
+            ));
+        }
+        let spec = root.get("spec").unwrap_or(&root);
+        if root.get("spec").is_none() || spec.given("gpus").is_none() {
+            found.push(
+                spec.error("a GpuLayout needs spec.gpus").help("write \"gpus: []\" to offer all as they are"),
+            );
+            return Err(Invalid(found));
+        }
+        found.extend(spec.unknown_keys(&["gpus", "maxUnavailable"]));
+        if let Some(budget) = spec.given("maxUnavailable") {
+            found.extend(
+                budget.text().unwrap_or_default().parse::<Budget>().err().map(|cause| budget.error(cause)),
+            );
+        }
+        let nodes = spec.items("gpus", &mut found);
+        found.extend(
+            nodes.get(MOST_ENTRIES).map(|node| node.error(format!("there are over {MOST_ENTRIES} entries"))),
+        );
+        let entries = nodes.iter().map(|node| Reader(&mut found).entry(node)).collect();
+        let (layout, warnings) = Invalid::unless_clean(GpuLayout { name: name.to_owned(), entries }, found)?;
+        Ok(Self { layout, locations: nodes.iter().map(Node::location).collect(), warnings })
+    }
+}
+
+struct Reader<'a>(&'a mut Vec<Diagnostic>);
+
+impl Reader<'_> {
+    fn keys(&mut self, node: &Node, what: &str, known: &[&str]) {
+        self.0.extend(
+            node.map().is_none().then(|| node.expected(what, &format!("a map with {}", known.join(", ")))),
+        );
+        self.0.extend(node.unknown_keys(known));
+    }
+
+    fn switch(&mut self, entry: &Node, key: &str) -> bool {
+        let Some(value) = entry.given(key) else { return false };
+        self.0
+            .extend(value.boolean().is_none().then(|| value.expected(key, "true or false, without quotes")));
+        value.boolean() == Some(true)
+    }
+
+    fn entry(&mut self, node: &Node) -> Entry {
+        self.keys(node, "an entry", &["select", "mig", "share", "resource", "passthrough", "hidden"]);
+        let is_set = |key: &str| node.given(key).is_some_and(|value| value.boolean() != Some(false));
+        for (key, rivals) in RIVALS.into_iter().filter(|(key, _)| is_set(key)) {
+            let clash = |rival| {
+                node.error(format!("{key} cannot be combined with {rival}")).help("remove one of them")
+            };
+            self.0.extend(rivals.iter().filter(|rival| is_set(rival)).map(clash));
+        }
+        let outlets = [("passthrough", Outlet::Passthrough), ("hidden", Outlet::Hidden)];
+        let outlet =
+            outlets.into_iter().filter(|(key, _)| self.switch(node, key)).fold(Outlet::Plugin, |_, it| it.1);
+        let resource = node.given("resource").and_then(|value| {
+            ResourceName::chosen(value.text().unwrap_or_default())
+                .map_err(|cause| self.0.push(value.error(cause)))
+                .ok()
+        });
+        let mig = node.given("mig").map(|value| crate::mig::layout("mig", value, self.0));
+        let share = node.given("share").and_then(|value| self.share(value, mig.is_some()));
+        let select = node.given("select").map(|value| self.selector(value)).unwrap_or_default();
+        Entry { select, mig, terms: Terms { outlet, resource, share } }
+    }
+
+    fn share(&mut self, node: &Node, has_mig: bool) -> Option<Share> {
+        self.keys(node, "share", &["timeSlicing", "mps"]);
+        let (method, value) = match (node.given("timeSlicing"), node.given("mps")) {
+            (Some(value), None) => (SharingMethod::TimeSlicing, value),
+            (None, Some(value)) => (SharingMethod::Mps, value),
+            _ => {
+                self.0.push(node.error("share needs exactly one of timeSlicing and mps"));
+                return None;
+            }
+        };
+        if has_mig && method == SharingMethod::Mps {
+            self.0.push(node.error("MPS cannot share MIG devices").help("use timeSlicing, or remove mig"));
+        }
+        let replicas = value.integer().and_then(|count| u32::try_from(count).ok());
+        let replicas = replicas.filter(|count| (1..=MOST_REPLICAS).contains(count));
+        let wrong = || value.expected("the number of replicas", &format!("from 1 to {MOST_REPLICAS}"));
+        self.0.extend(replicas.is_none().then(wrong));
+        replicas.filter(|count| *count > 1).map(|replicas| Share { method, replicas })
+    }
+
+    fn selector(&mut self, node: &Node) -> Selector {
+        self.keys(node, "select", &["index", "product", "uuid", "pci"]);
+        let product = node.given("product").map(|value| {
+            let text = value.text().filter(|text| !text.is_empty());
+            self.0.extend(text.is_none().then(|| value.expected("product", "text such as \"*L4\"")));
+            text.unwrap_or_default().to_owned()
+        });
+        Selector {
+            product,
+            index: self.list(node, "index", "a whole number from 0", |item| item.integer()?.try_into().ok()),
+            uuid: self.list(node, "uuid", "text that starts with GPU-", |item| {
+                item.text().filter(|text| text.starts_with("GPU-")).map(GpuUuid::new)
+            }),
+            pci: self.list(node, "pci", "an address such as 0000:1a:00.0", |item| address(item.text()?)),
+        }
+    }
+
+    fn list<T>(
+        &mut self,
+        node: &Node,
+        key: &str,
+        kind: &str,
+        read: fn(&Node) -> Option<T>,
+    ) -> Option<Vec<T>> {
+        let (value, items) = (node.given(key)?, node.items(key, self.0));
+        if value.list().is_some_and(<[Node]>::is_empty) {
+            self.0.push(value.error(format!("{key} lists no GPU")).help("leave it out to mean all"));
+        }
+        let one = |item: &Node| {
+            read(item).ok_or_else(|| self.0.push(item.expected(&format!("each {key}"), kind))).ok()
+        };
+        Some(items.iter().filter_map(one).collect())
+    }
+}
+
+/// As sysfs, `lspci` or `nvidia-smi` spell it.
+fn address(text: &str) -> Option<PciAddress> {
+    let (rest, function) = text.split_once('.')?;
+    let hex = |text: &str| u32::from_str_radix(text, 16).ok().filter(|_| !text.starts_with('+'));
+    let (domain, bus, slot) = match rest.split(':').collect::<Vec<_>>()[..] {
+        [bus, slot] => ("0000", bus, slot),
+        [domain, bus, slot] => (domain, bus, slot),
+        _ => return None,
+    };
+    let is_sound = (4..=8).contains(&domain.len()) && (bus.len(), slot.len(), function.len()) == (2, 2, 1);
+    let function = hex(function).filter(|function| is_sound && *function < 8)?;
+    Some(PciAddress::new(format!("{:04x}:{:02x}:{:02x}.{function}", hex(domain)?, hex(bus)?, hex(slot)?)))
+}
