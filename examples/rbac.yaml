@@ -24,6 +24,8 @@ rules:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list, watch]}
   - {apiGroups: [gpuwright.dev], resources: [gpunodes], verbs: [get, list, watch, create, update]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

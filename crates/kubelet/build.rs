@@ -2,6 +2,9 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(["device_plugin.proto", "pod_resources.proto"], ["proto"])?;
+    let descriptors = protox::compile(
+        ["device_plugin.proto", "pod_resources.proto", "registration.proto", "dra.proto"],
+        ["proto"],
+    )?;
     Ok(tonic_prost_build::configure().compile_fds(descriptors)?)
 }

@@ -17,7 +17,7 @@ enum Task {
     Demo,
     /// Check the format, run the linters, and run every test
     Test,
-    /// Measure on the real cluster: [footprint] [idle] [churn] [operator] [fleet] [--nodes N] [--changes N] [--seed N]
+    /// Measure on the real cluster: [footprint] [idle] [churn] [operator] [fleet] [claims] [on-demand] [--nodes N] [--changes N] [--seed N]
     Bench {
         #[arg(allow_hyphen_values = true)]
         flags: Vec<String>,

@@ -49,10 +49,14 @@ spec:
                   items:
                     type: object
                     x-kubernetes-validations:
-                      - rule: "!self.?passthrough.orValue(false) || !(self.?hidden.orValue(false) || has(self.mig) || has(self.share) || has(self.resource))"
+                      - rule: "!self.?passthrough.orValue(false) || !(self.?hidden.orValue(false) || self.?dra.orValue(false) || self.?migOnDemand.orValue(false) || has(self.mig) || has(self.share) || has(self.resource))"
                         message: passthrough cannot be combined with any other role
-                      - rule: "!self.?hidden.orValue(false) || !(has(self.mig) || has(self.share) || has(self.resource))"
+                      - rule: "!self.?hidden.orValue(false) || !(self.?dra.orValue(false) || self.?migOnDemand.orValue(false) || has(self.mig) || has(self.share) || has(self.resource))"
                         message: hidden cannot be combined with any other role
+                      - rule: "!self.?migOnDemand.orValue(false) || !has(self.mig)"
+                        message: migOnDemand cannot be combined with mig
+                      - rule: "!(self.?dra.orValue(false) || self.?migOnDemand.orValue(false)) || !(has(self.share) || has(self.resource))"
+                        message: dra and migOnDemand cannot be combined with share or resource, which are the device plugin's
                       - rule: "!has(self.mig) || !self.?share.?mps.hasValue()"
                         message: MPS cannot share MIG devices; use timeSlicing
                     properties:
@@ -98,6 +102,12 @@ spec:
                         pattern: ^nvidia[.]com/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                       passthrough:
                         description: Give the card to VFIO, for VMs.
+                        type: boolean
+                      dra:
+                        description: Offer the GPU, or its fixed MIG devices, through DRA. With migOnDemand, offer the whole GPU too.
+                        type: boolean
+                      migOnDemand:
+                        description: Offer every MIG placement through DRA, and cut each when it is claimed.
                         type: boolean
                       hidden:
                         description: Leave the GPU as it is, and do not offer it.

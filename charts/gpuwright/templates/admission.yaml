@@ -45,7 +45,7 @@ spec:
     - name: foreign
       expression: >-
         variables.changed.filter(key, key != 'run.ai/fake.gpu' &&
-          !key.matches('^gpuwright[.]dev/(simulated|layout[.](state|revision)|rollout|mixed-models|mig-instances|mps|pci-10de[.]present|kernel-version[.]full|system-os_release[.](ID|VERSION_ID))$') &&
+          !key.matches('^gpuwright[.]dev/(simulated|layout[.](state|revision)|rollout|dra[.].*|mixed-models|mig-instances|mps|pci-10de[.]present|kernel-version[.]full|system-os_release[.](ID|VERSION_ID))$') &&
           !key.matches('^nvidia[.]com/(cuda[.].*|mig-.*|gfd[.]timestamp|mps[.]capable|mig[.](capable|strategy|config[.]state)|vgpu[.](present|host-driver-.*))$') &&
           !key.matches('^nvidia[.]com/gpu[.]((compute|engines|slices)[.].*|machine|product|count|memory|replicas|sharing-strategy|family|mode|clique|multiprocessors)$') &&
           !(key.matches('^nvidia[.]com/gpu[.]deploy[.](dcgm|dcgm-exporter|nvsm|client)$') &&
@@ -86,6 +86,12 @@ spec:
   validations:
     - expression: object.metadata.name == variables.node
       message: an agent may describe only the Node that its pod runs on
+
+{{- include "gpuwright.admission.opening" (dict "root" . "name" "slices" "group" "resource.k8s.io" "operations" (list "CREATE" "UPDATE" "DELETE") "resources" (list "resourceslices")) }}
+  validations:
+    - expression: >-
+        [object, oldObject].all(it, it == null || (it.spec.driver == 'gpu.nvidia.com' && it.spec.?nodeName.orValue('-') == variables.node))
+      message: an agent may publish only the GPUs of the Node that its pod runs on
 
 {{- if not .Values.agentOnly }}
 {{- include "gpuwright.admission.opening" (dict "root" . "name" "restarts" "group" "" "operations" (list "DELETE") "resources" (list "pods")) }}

@@ -5,6 +5,7 @@ cluster:
   - {apiGroups: [gpuwright.dev], resources: [gpunodes], verbs: [list, deletecollection]}
   - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list]}
   - {apiGroups: [gpuwright.dev], resources: [gpulayouts/status], verbs: [patch]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: [list, delete]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, delete]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles, clusterrolebindings], resourceNames: [gpuwright-driver], verbs: [get, delete]}
   {{- include "gpuwright.rules.namespace" . }}

@@ -7,6 +7,8 @@ cluster:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list, watch]}
   - {apiGroups: [gpuwright.dev], resources: [gpunodes], verbs: [get, list, watch, create, update]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   {{- if .Values.agent.evict }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
@@ -35,6 +37,8 @@ cluster:
   - {apiGroups: [nvidia.com], resources: [clusterpolicies/status], verbs: [patch]}
   - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list, watch]}
   - {apiGroups: [gpuwright.dev], resources: [gpulayouts/status], verbs: [patch]}
+  - {apiGroups: [gpuwright.dev], resources: [gpunodes], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch, create, update]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [53822513.nvidia.com], verbs: [list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}

@@ -7,6 +7,8 @@ cluster:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - {apiGroups: [gpuwright.dev], resources: [gpulayouts], verbs: [list, watch]}
   - {apiGroups: [gpuwright.dev], resources: [gpunodes], verbs: [get, create, update]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   {{- end }}
 namespaced:
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}

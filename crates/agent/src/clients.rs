@@ -157,7 +157,7 @@ impl Clients {
         let is_heir = || {
             value == DEPLOY_PAUSED
                 && self.is_new.load(Relaxed)
-                && self.journal.get().orders.is_some_and(|orders| orders.partition)
+                && self.journal.get().orders.as_ref().is_some_and(|orders| orders.partition)
         };
         let has = |all: &[(&str, Option<&str>)]| all.iter().any(|(name, _)| *name == job);
         has(&MONITORS) || (has(&PLUGINS) && (self.is_manager() || is_heir()))

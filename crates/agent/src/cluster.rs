@@ -1,6 +1,7 @@
 //! The seam to the API server: this node, its pods, and the few writes that the agent makes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use gpuwright_api::client::ClusterError;
@@ -8,10 +9,10 @@ use gpuwright_api::gpu_node::NodeStatus;
 use gpuwright_api::{
     FENCE_TAINT, LAYOUT_LABEL, MIG_CONFIG_LABEL, MIG_STATE_LABEL, ROLLOUT_LABEL, Turn, UNREGISTERED_TAINT,
 };
-use gpuwright_model::{PodName, ResourceName};
+use gpuwright_model::{ClaimName, PodName, ResourceName};
 use tokio::sync::watch;
 
-use crate::LayoutReading;
+use crate::{DraApi, LayoutReading};
 
 /// Every call ends by a deadline. A write to the Node shows in [`node`](Self::node) by the time it returns.
 #[async_trait]
@@ -27,6 +28,8 @@ pub trait Cluster: Send + Sync {
 
     /// Follows a GpuLayout for as long as the receiver lives.
     fn layout(&self, name: &str) -> watch::Receiver<LayoutReading>;
+
+    fn dra(&self) -> Arc<dyn DraApi>;
 
     /// Has the node's GpuNode say this, soon.
     fn describe(&self, status: NodeStatus);
@@ -160,10 +163,20 @@ pub struct PodView {
     pub containers: Vec<(String, Counts)>,
     /// The labels and annotations that a simulated node heeds.
     pub hints: Labels,
-    /// The extended resources that any of its containers asks for.
+    /// The extended resources that any of its containers asks a device plugin for.
     pub requests: BTreeSet<ResourceName>,
     /// Its `app` label or the like, by which NVIDIA's pods are known.
     pub app: Option<String>,
     /// The keys of its node selector, if a DaemonSet owns it.
     pub daemon_selectors: BTreeSet<String>,
+    /// The names of its ResourceClaims, the one that the scheduler made for its extended resources included.
+    pub claims: BTreeSet<String>,
+}
+
+impl PodView {
+    pub fn uses(&self, claim: &ClaimName) -> bool {
+        self.phase != Phase::Ended
+            && self.name.namespace == claim.namespace
+            && self.claims.contains(&claim.name)
+    }
 }

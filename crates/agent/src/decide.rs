@@ -1,6 +1,6 @@
 //! From all that is known to a plan and its findings. Pure, and shared by the loop and `--observe`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwright_api::{Reason, Turn};
 use gpuwright_formats::mig::{MigConfigs, Selection};
@@ -49,6 +49,8 @@ pub(crate) struct Decision {
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
     pub edit: Edit,
+    /// The GPUs whose changes are routine, since they follow their claims.
+    pub on_demand: BTreeSet<GpuUuid>,
     /// What to remember.
     pub selected: Option<Selected>,
     pub reached: BTreeMap<GpuUuid, Reached>,
@@ -61,6 +63,10 @@ pub(crate) fn decide(situation: &Situation) -> Decision {
     decision.intent.familiar =
         saved.reached.iter().map(|(gpu, reached)| (gpu.clone(), reached.slots.clone())).collect();
 
+    if let Wish::Layout(Intent { terms: Some(terms), .. }) = situation.wish {
+        decision.on_demand =
+            terms.iter().filter(|(_, it)| it.outlet.is_on_demand()).map(|(gpu, _)| gpu.clone()).collect();
+    }
     let selection = decision.select(situation);
     let mut all_can_comply = true;
     for gpu in &inventory.gpus {
@@ -134,9 +140,14 @@ impl Decision {
     fn follow(&mut self, situation: &Situation, gpu: &Gpu, role: &Role) -> Verdict {
         let verdict = plan_gpu(gpu, role, self.intent.familiar(&gpu.uuid), situation.holds);
         match &verdict {
+            Verdict::Refused(refusal) => self.findings.push(refused(gpu, refusal, refusal)),
+            // Its last layout is kept until DRA has it, since that says which instances are ours.
+            _ if self.on_demand.contains(&gpu.uuid) && situation.saved.dra.gpus.contains_key(&gpu.uuid) => {
+                self.reached.remove(&gpu.uuid);
+            }
+            Verdict::Unchanged if self.on_demand.contains(&gpu.uuid) => {}
             Verdict::Unchanged if *role == Role::AsIs => drop(self.reached.remove(&gpu.uuid)),
             Verdict::Unchanged => self.remember(situation, gpu),
-            Verdict::Refused(refusal) => self.findings.push(refused(gpu, refusal, refusal)),
             _ => {}
         }
         self.intent.roles.insert(gpu.uuid.clone(), role.clone());

@@ -1,10 +1,17 @@
 //! A [`Cluster`] for the device plugin link, which has no API server. What the loop writes is only kept here.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use gpuwright_api::gpu_node::NodeStatus;
+use gpuwright_model::ClaimName;
+use serde_json::Value;
 use tokio::sync::watch;
 
-use crate::{Cluster, ClusterError, Condition, LabelChanges, LayoutReading, NodeView, PodView, StatusChange};
+use crate::{
+    Cluster, ClusterError, Condition, DraApi, LabelChanges, LayoutReading, NodeView, PodView, Pool,
+    StatusChange,
+};
 
 pub struct Detached {
     node: watch::Sender<Option<NodeView>>,
@@ -40,6 +47,10 @@ impl Cluster for Detached {
 
     fn layout(&self, _: &str) -> watch::Receiver<LayoutReading> {
         watch::channel(Some(unavailable().map_err(|error| error.message))).1
+    }
+
+    fn dra(&self) -> Arc<dyn DraApi> {
+        Arc::new(Self::default())
     }
 
     fn describe(&self, _: NodeStatus) {}
@@ -86,6 +97,23 @@ impl Cluster for Detached {
     }
 
     async fn end_reboot_turn(&self) -> Result<(), ClusterError> {
+        unavailable()
+    }
+}
+
+#[async_trait]
+impl DraApi for Detached {
+    fn pool(&self) -> watch::Receiver<Pool> {
+        watch::channel(Pool {
+            features: Some(unavailable().map_err(|error| error.message)),
+            ..Pool::default()
+        })
+        .1
+    }
+
+    fn publish(&self, _: Vec<Value>) {}
+
+    async fn claim(&self, _: &ClaimName) -> Result<Value, ClusterError> {
         unavailable()
     }
 }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use gpuwright_api::{CORDON_ANNOTATION, HealthReason};
 use gpuwright_model::{
-    DeviceId, Fabric, Gpu, GpuIndex, GpuUuid, Holds, Inventory, Offer, PciAddress, Xid, join,
+    DeviceId, Fabric, Gpu, GpuIndex, GpuUuid, Holds, Inventory, Offer, Part, PciAddress, Xid, join,
 };
+use gpuwright_planner::dra::Taint;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -174,6 +175,19 @@ impl Health {
             .chain(fabric)
             .filter(|_| !HealthChecks::lists(&self.checks.disabled, None));
         struck.chain(shown.map(|cause| (gpu.uuid.device(), cause))).collect()
+    }
+
+    /// For a part of a GPU, or with `None` for all of it.
+    pub fn taint(&self, gpu: &Gpu, part: Option<&Part>) -> Option<Taint> {
+        let is_struck = |id: &DeviceId| {
+            *id == gpu.uuid.device() || part.is_none() || Some(id) == gpu.device_of(part).as_ref()
+        };
+        let fault = self.faults(gpu).into_iter().map(|(id, _)| id).find(is_struck);
+        let strike = |id| self.record.strikes.get(&id).filter(|strike| strike.standing != Standing::Back);
+        let is_closed = self.cordoned().contains(&gpu.uuid) || gpu.fabric == Some(Fabric::Starting);
+        fault
+            .map(|id| strike(id).map_or(Taint::Fault, |strike| Taint::Xid(strike.xid)))
+            .or(is_closed.then_some(Taint::Cordon))
     }
 
     pub fn mark(&self, offer: &mut Offer, inventory: &Inventory) {

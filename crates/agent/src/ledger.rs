@@ -240,6 +240,11 @@ impl Ledger {
         true
     }
 
+    /// Whether the kubelet may know of any of a GPU's devices.
+    pub fn lists(&self, gpu: GpuIndex) -> bool {
+        self.entries().any(|entry| entry.device.gpu == gpu)
+    }
+
     /// Whether anything is under way that no event will announce the end of.
     pub fn is_unsettled(&self) -> bool {
         self.entries().any(|entry| {

@@ -8,6 +8,7 @@ mod comeback;
 mod config_file;
 mod decide;
 mod detached;
+mod dra;
 mod eviction;
 mod fence;
 mod hardware;
@@ -51,6 +52,7 @@ pub use cluster::{
 };
 pub use config_file::{watch_config_file, watch_plugin_config};
 pub use detached::Detached;
+pub use dra::{DraApi, Pool};
 pub use health::HealthChecks;
 pub use kubernetes::{
     Common, ConnectError, Kubernetes, NodeFeatures, NodeStore, RebootTurns, as_policy_names, node_view,

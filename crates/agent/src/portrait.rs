@@ -101,6 +101,8 @@ impl Sitting<'_> {
                 let scheme = self.settings.scheme();
                 let role = match (scheme.outlet(&gpu.uuid), gpu.mode()) {
                     (Outlet::Hidden, _) => "hidden",
+                    (Outlet::Dra, _) => "dra",
+                    (Outlet::OnDemand | Outlet::OnDemandOrWhole, _) => "on-demand",
                     (_, MigMode::On) => "mig",
                     (_, MigMode::Off) => "whole",
                 };

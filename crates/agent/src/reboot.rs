@@ -97,7 +97,7 @@ impl Reboot {
             _ if self.due.is_empty() => None,
             _ if !self.allowed => Some("Reboot the node, or allow that with --with-reboot".to_owned()),
             Stage::Failed(cause, _) => Some(format!("The node could not be rebooted: {cause}")),
-            _ if self.journal.get().reboot.is_some_and(was_tried) => {
+            _ if self.journal.get().reboot.clone().is_some_and(was_tried) => {
                 Some("The node was rebooted for this once, to no effect, and will not be again".to_owned())
             }
             _ => return None,

@@ -52,6 +52,7 @@ pub(crate) struct Saved {
     /// The last GpuLayout that could work, as it read then.
     pub layout: Option<gpuwright_formats::layout::GpuLayout>,
     pub identities: gpuwright_model::Identities,
+    pub dra: crate::dra::Book,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,7 +85,7 @@ pub(crate) struct RebootMarker {
 /// The saved state, shared by the loop and its jobs.
 pub(crate) struct Journal {
     store: Arc<dyn Store>,
-    saved: Mutex<Saved>,
+    saved: Mutex<Arc<Saved>>,
     writing: tokio::sync::Mutex<()>,
 }
 
@@ -106,10 +107,10 @@ impl Journal {
                 Saved::default()
             }
         };
-        Self { store, saved: Mutex::new(saved), writing: tokio::sync::Mutex::default() }
+        Self { store, saved: Mutex::new(Arc::new(saved)), writing: tokio::sync::Mutex::default() }
     }
 
-    pub fn get(&self) -> Saved {
+    pub fn get(&self) -> Arc<Saved> {
         lock(&self.saved).clone()
     }
 
@@ -120,11 +121,11 @@ impl Journal {
     /// Writes only if something changed. A change that could not be written is not remembered either.
     pub async fn update(&self, change: impl FnOnce(&mut Saved)) -> Result<(), String> {
         let _one_writer = self.writing.lock().await;
-        let mut next = Saved { format: FORMAT, ..self.get() };
+        let mut next = Saved { format: FORMAT, ..Saved::clone(&self.get()) };
         change(&mut next);
-        if next != *lock(&self.saved) {
+        if next != *self.get() {
             self.store.save(serde_json::to_vec(&next).map_err(|error| error.to_string())?).await?;
-            *lock(&self.saved) = next;
+            *lock(&self.saved) = Arc::new(next);
         }
         Ok(())
     }
@@ -199,49 +200,17 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             std::fs::write(folder.path().join("state.json"), content).unwrap();
             let journal = Journal::open(Arc::new(FileStore::new(folder.path()))).await;
-            assert_eq!(journal.get(), Saved::default());
+            assert_eq!(*journal.get(), Saved::default());
             journal.update(|saved| saved.chores_due = true).await.unwrap();
             assert_eq!(std::fs::read_to_string(folder.path().join("state.json.damaged")).unwrap(), content);
         }
     }
 
-    /// This text stays as it is. A new format adds a test of its own.
+    /// That file stays as it is. A new format adds a test of its own.
     #[tokio::test]
     async fn format_1_opens_whole() {
-        let stored = serde_json::json!({
-                   "format": 1,
-                   "has_served": true,
-                   "selected": {"name": "team", "roles": {
-                       "GPU-a": {"mig": {"layout": {"1c.3g.40gb": 1}}}, "GPU-b": "whole", "GPU-c": {"mig": {"preset": "balanced"}}
-                   }},
-                   "reached": {"GPU-a": {"mode": "on", "boot_id": "b1", "slots": [{
-                       "profile": "3g.40gb", "placement": {"start": 4, "size": 4}, "compute": [{"start": 0, "slices": 1, "profile": 0}]
-                   }]}},
-                   "stopped_units": ["nvsm.service"],
-                   "chores_due": true, "earlier_drivers": {"0000:1a:00.0": "nvidia", "0000:1a:00.1": null},
-        "orders": {"workload": "vm-passthrough", "serve": true, "partition": false, "rebind": true, "label": true, "validate": false,
-        "policy": {"format": 1, "plugin": {"mig_strategy": "single"}, "default_strategy": "none", "mig_configmap": "mig", "plugin_configmap": "plugin",
-        "plugin_default": "any", "has_toolkit": true, "has_dcgm": true, "has_rollouts": true, "disabled": ["mig-manager"],
-        "sandbox": {"default_workload": "container", "mode": "kata", "bind_nvswitches": true, "gpu_alias": "", "nvswitch_alias": null}}},
-
-                   "reboot": {"roles": {"GPU-b": {"mig": {"preset": {"fill": "1g.5gb"}}}}, "boot_id": "b1"},
-                   "has_reboot_turn": true,
-                   "identities": {"0000:1a:00.0": ["GPU-a", "NVIDIA L4"]},
-                   "layout": {"name": "research", "entries": [{
-                       "select": {"index": [0], "product": "*L4", "uuid": ["GPU-a"], "pci": null}, "mig": {"1g.10gb": 3},
-                       "terms": {"outlet": "plugin", "resource": "nvidia.com/small", "share": {"method": "mps", "replicas": 2}}
-                   }]},
-                   "plugin": {"key": "shared", "settings": {
-                       "mig_strategy": "single", "list_strategies": ["cdi-cri"], "id_strategy": "index", "driver_root": "/d",
-                       "sharing": {"method": "mps", "rename": true, "one_per_request": true, "replicas": {"nvidia.com/gpu": 4}}
-                   }},
-                   "mps": {"nvidia.com/gpu": {"thread_percentage": 25, "visible": ["GPU-b"], "gpus": {"GPU-b": {"index": 1, "memory_limit_mib": 10240}}}},
-                   "health": {
-                       "strikes": {"MIG-a": {"gpu": "GPU-a", "xid": 94, "standing": "repeated", "boot_id": "b1"}},
-                       "cordoned": ["GPU-c"],
-                       "known": {"0": ["GPU-a", "0000:1a:00.0"]}
-                   }
-               });
+        let stored: serde_json::Value =
+            serde_json::from_str(include_str!("../tests/stored/state-1.json")).unwrap();
         let store = Arc::new(MemoryStore(Mutex::new(Some(stored.to_string().into_bytes()))));
         assert_eq!(serde_json::to_value(Journal::open(store).await.get()).unwrap(), stored);
     }

@@ -28,7 +28,7 @@ pub async fn restore_cards(
     // With no plugin, ended pods stay in the checkpoint for good.
     survey.forget_idle(&Holds::default());
     survey.add_to(&mut holds, &[]);
-    let orders = Orders { policy: saved.orders.unwrap_or_default().policy, ..Orders::default() };
+    let orders = Orders { policy: saved.orders.clone().unwrap_or_default().policy, ..Orders::default() };
     let bus = pci.bus().await.map_err(|error| error.0)?;
     let traffic = crate::passthrough::direct(
         &orders,
@@ -40,7 +40,8 @@ pub async fn restore_cards(
         &mut Offer::default(),
     );
     traffic.findings.iter().for_each(|finding| say(&format!("{}, and stays bound to VFIO", finding.text)));
-    let mut is_held = holds.claims().any(|(resource, _)| resource.is_nvidias());
+    let mut is_held =
+        !saved.dra.claims.is_empty() || holds.claims().any(|(resource, _)| resource.is_nvidias());
     for one in traffic.moves {
         let is_open = !pci.users(&one.card).await.is_empty();
         say(&format!(

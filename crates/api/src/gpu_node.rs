@@ -85,7 +85,7 @@ records! {
         /// These two are empty for a card that NVIDIA's driver has never had.
         uuid: String,
         product: String,
-        /// `whole`, `mig`, `passthrough`, `hidden` or `unavailable`.
+        /// `whole`, `mig`, `dra`, `on-demand`, `passthrough`, `hidden` or `unavailable`.
         role: String,
         #[serde(skip_serializing_if = "is_default")]
         share: Option<gpuwright_model::Share>,
@@ -133,7 +133,7 @@ records! {
     }
 
     HolderStatus {
-        /// `Pod`, whose name is `namespace/name`, or `Other`.
+        /// `Pod` or `Claim`, whose name is `namespace/name`, or `Other`.
         kind: String,
         name: String,
     }
@@ -162,6 +162,7 @@ impl HolderStatus {
         }
         let describe = |holder: &Holder| match holder {
             Holder::Pod(pod) => Self { kind: "Pod".to_owned(), name: pod.to_string() },
+            Holder::Claim(claim) => Self { kind: "Claim".to_owned(), name: claim.to_string() },
             other => Self { kind: "Other".to_owned(), name: other.to_string() },
         };
         all.into_iter().map(describe).collect()
@@ -172,6 +173,7 @@ impl HolderStatus {
             Some((namespace, name)) => {
                 Holder::Pod(PodName { namespace: namespace.to_owned(), name: name.to_owned() })
             }
+            None if self.kind == "Claim" => Holder::Described(format!("claim {}", self.name)),
             None => Holder::Described(self.name.clone()),
         }
     }
@@ -303,6 +305,8 @@ impl NodeStatus {
             vgpu_host: hardware.is_vgpu.then(Default::default),
             fabric: None,
             memory_fault: None,
+            brand: None,
+            pcie_root: None,
         })
     }
 

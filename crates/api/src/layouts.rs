@@ -10,6 +10,9 @@ pub const LAYOUT_LABEL: &str = "gpuwright.dev/layout";
 pub const LAYOUT_STATE_LABEL: &str = "gpuwright.dev/layout.state";
 pub const LAYOUT_REVISION_LABEL: &str = "gpuwright.dev/layout.revision";
 
+/// A node has this label, followed by `gpu` or `mig-<profile>`, for each kind of device that it offers through DRA.
+pub const DRA_LABEL_PREFIX: &str = "gpuwright.dev/dra.";
+
 /// The Node label with a [`Turn`]. It is absent while the node has no edit to take.
 pub const ROLLOUT_LABEL: &str = "gpuwright.dev/rollout";
 
@@ -48,4 +51,9 @@ pub fn own_kind(kind: &str) -> ApiResource {
 
 pub fn layouts(client: &Client) -> Api<DynamicObject> {
     Api::all_with(client.clone(), &own_kind("GpuLayout"))
+}
+
+/// One of DRA's kinds.
+pub fn dra_kind(kind: &str) -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk("resource.k8s.io", "v1", kind))
 }

@@ -152,6 +152,8 @@ reasons! {
     Changing => Pending,
     /// The kubelet cannot be reached, or has not taken the device list.
     WaitingForKubelet => Pending,
+    /// A GPU is on its way to DRA or back, or its ResourceSlices have not been written.
+    WaitingForDra => Pending,
     /// The container toolkit's pod has not set up the runtime yet.
     WaitingForToolkit => Pending,
     /// The driver's pod is installing a driver, or is about to replace it.
@@ -182,6 +184,8 @@ reasons! {
     MigUnsupported => Failed,
     /// The config is broken, or the label names one that does not exist.
     InvalidConfig => Failed,
+    /// The cluster has no DRA, or lacks a feature gate.
+    DraUnavailable => Failed,
     /// The GpuLayout is missing or broken, or cannot work on this node.
     InvalidLayout => Failed,
     /// NVML is missing, or the kernel module is not loaded.

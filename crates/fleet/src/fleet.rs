@@ -207,7 +207,8 @@ impl Fleet {
         tasks.spawn(tend_pods(
             cluster.clone(),
             devices,
-            matches!(self.membership, Membership::Own(_)).then(|| self.client.clone()),
+            self.client.clone(),
+            matches!(self.membership, Membership::Own(_)),
         ));
         Member { cluster, tasks }
     }

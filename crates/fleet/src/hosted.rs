@@ -16,6 +16,7 @@ use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
+use crate::claims::Claims;
 use crate::kubelet::{Admission, DeviceManager};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -35,6 +36,10 @@ impl Installation for NoHost {
     }
 
     fn write_cdi(&self, _: &str, _: &Value) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn remove_cdi(&self, _: &str) -> Result<(), String> {
         Ok(())
     }
 
@@ -99,14 +104,20 @@ fn running(pod: &PodView) -> Value {
     json!({"phase": "Running", "startTime": now, "conditions": conditions, "containerStatuses": pod.containers.iter().map(container).collect::<Value>()})
 }
 
-/// Gives pods their devices. With a `client` it also starts and ends them, which on its own nodes KWOK does.
-pub(crate) async fn tend_pods(cluster: Arc<Kubernetes>, devices: Arc<DeviceManager>, client: Option<Client>) {
-    let (mut watched, mut answered) = (cluster.pods(), BTreeSet::new());
+/// Gives pods their devices. Unless KWOK does that, it also starts and ends them.
+pub(crate) async fn tend_pods(
+    cluster: Arc<Kubernetes>,
+    devices: Arc<DeviceManager>,
+    client: Client,
+    runs_pods: bool,
+) {
+    let (mut watched, mut answered, mut claims) = (cluster.pods(), BTreeSet::new(), Claims::default());
     loop {
         let mut pods = watched.borrow_and_update().clone();
         // After a restart of ours, the pods that already run get their devices first.
         pods.sort_by_key(|pod| pod.phase != Phase::Running);
         devices.keep(&pods);
+        claims.release_unused(&devices, &pods).await;
         answered.retain(|(uid, _)| pods.iter().any(|pod| pod.uid == *uid));
         let admissions: Vec<_> = pods
             .iter()
@@ -114,11 +125,14 @@ pub(crate) async fn tend_pods(cluster: Arc<Kubernetes>, devices: Arc<DeviceManag
             .collect();
         let mut has_failed = false;
         for (pod, admission) in pods.iter().zip(admissions) {
-            let Some(client) =
-                client.as_ref().filter(|_| !answered.contains(&(pod.uid.clone(), pod.deleting)))
-            else {
+            let client = &client;
+            if admission.is_some() && Box::pin(claims.prepare(client, &devices, pod)).await.is_err() {
+                has_failed = true;
                 continue;
-            };
+            }
+            if !runs_pods || answered.contains(&(pod.uid.clone(), pod.deleting)) {
+                continue;
+            }
             let outcome = match admission.filter(|_| pod.phase == Phase::Pending) {
                 _ if pod.deleting => end(client, pod).await,
                 Some(Admission::Admitted) => set_status(client, pod, running(pod)).await,

@@ -1,11 +1,11 @@
 //! The kubelet's device manager, for a node that has no kubelet.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use async_trait::async_trait;
 use gpuwright_agent::{Phase, PodView};
-use gpuwright_kubelet::{Allocation, Endpoint, Kubelet, KubeletError};
+use gpuwright_kubelet::{Allocation, Endpoint, Kubelet, KubeletError, Preparer};
 use gpuwright_model::{DeviceId, PodName, ResourceName};
 use tokio::sync::Notify;
 
@@ -19,6 +19,7 @@ pub(crate) struct DeviceManager {
 #[derive(Default)]
 struct State {
     endpoints: BTreeMap<ResourceName, Endpoint>,
+    preparer: Option<Weak<dyn Preparer>>,
     /// By pod UID.
     admitted: BTreeMap<String, Vec<Allocation<PodName>>>,
 }
@@ -45,6 +46,10 @@ impl Drop for Registration<'_> {
 impl DeviceManager {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn preparer(&self) -> Option<Arc<dyn Preparer>> {
+        self.state().preparer.as_ref()?.upgrade()
     }
 
     /// Frees the devices of all other pods.
@@ -110,6 +115,13 @@ impl Kubelet for DeviceManager {
                 return KubeletError("the list has ended".to_owned());
             }
         }
+    }
+
+    async fn serve_claims(&self, preparer: Arc<dyn Preparer>) -> KubeletError {
+        self.state().preparer = Some(Arc::downgrade(&preparer));
+        preparer.note_registration(Ok(()));
+        self.news.notify_one();
+        std::future::pending().await
     }
 
     async fn allocatable(&self) -> Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>, KubeletError> {

@@ -3,6 +3,7 @@
 //! A [`PoolNode`] shapes one simulated machine by its Node's pool, under the same agent as a real node has. A
 //! [`Fleet`] runs many of those in one process, for nodes that have no kubelet.
 
+mod claims;
 mod endpoints;
 mod faults;
 mod fleet;

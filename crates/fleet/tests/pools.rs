@@ -74,6 +74,7 @@ fn both_styles_work_side_by_side_and_a_broken_pool_names_its_choices() {
 
 fn pod(namespace: &str, name: &str, hints: &[(&str, &str)]) -> PodView {
     PodView {
+        claims: Default::default(),
         name: PodName { namespace: namespace.to_owned(), name: name.to_owned() },
         uid: name.to_owned(),
         phase: Phase::Running,

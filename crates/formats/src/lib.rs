@@ -4,6 +4,7 @@
 //! format reads its own kind of document.
 
 pub mod checkpoint;
+pub mod claim;
 mod clients;
 mod diagnostic;
 mod document;

@@ -1,6 +1,7 @@
-//! The kubelet's device plugin and pod resources APIs. This crate speaks them and decides nothing.
+//! The kubelet's device plugin, pod resources and DRA APIs. This crate speaks them and decides nothing.
 
 mod checkpoint;
+mod dra;
 mod plugin;
 mod sockets;
 
@@ -8,6 +9,12 @@ mod sockets;
 pub mod wire {
     pub mod plugin {
         tonic::include_proto!("v1beta1");
+    }
+    pub mod registration {
+        tonic::include_proto!("pluginregistration");
+    }
+    pub mod dra {
+        tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
     }
     pub mod pods {
         tonic::include_proto!("v1");
@@ -18,17 +25,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use gpuwright_model::{ContainerEdits, DeviceId, PodName, ResourceName};
+use gpuwright_model::{Allotment, ClaimName, ContainerEdits, DeviceId, PodName, ResourceName};
 use tokio::sync::watch;
 
 pub use sockets::KubeletSockets;
 
-/// The node's kubelet. Every method but [`serve`](Self::serve) ends by a deadline.
+/// The node's kubelet. Every method but those that serve ends by a deadline.
 #[async_trait]
 pub trait Kubelet: Send + Sync {
     /// Registers once, on a new socket, and serves until that registration cannot work any more.
     /// Dropping the future ends the registration and closes its streams.
     async fn serve(&self, endpoint: Endpoint) -> KubeletError;
+
+    /// Serves as a DRA driver until that cannot work any more, or the future is dropped.
+    async fn serve_claims(&self, preparer: Arc<dyn Preparer>) -> KubeletError;
 
     /// The devices that the kubelet takes to be Healthy. It shows a new list within milliseconds.
     async fn allocatable(&self) -> Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>, KubeletError>;
@@ -77,6 +87,17 @@ pub trait Allocator: Send + Sync {
 
     /// An error fails the pod for good.
     fn allocate(&self, resource: &ResourceName, devices: &[DeviceId]) -> Result<ContainerEdits, String>;
+}
+
+/// Answers the kubelet's calls about claims, each of which it may repeat. It shows an error in the pod's events.
+#[async_trait]
+pub trait Preparer: Send + Sync {
+    fn note_registration(&self, outcome: Result<(), KubeletError>);
+
+    /// Each of the claim's devices, with its CDI name.
+    async fn prepare(&self, uid: &str, name: &ClaimName) -> Result<Vec<(Allotment, String)>, String>;
+
+    async fn unprepare(&self, uid: &str) -> Result<(), String>;
 }
 
 /// One registration of one resource.

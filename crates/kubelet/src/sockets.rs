@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Once;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -24,7 +24,7 @@ use crate::plugin::{OPTIONS, Plugin};
 use crate::wire::plugin::device_plugin_server::DevicePluginServer;
 use crate::wire::plugin::{RegisterRequest, registration_client::RegistrationClient};
 use crate::wire::pods::{Empty, pod_resources_lister_client::PodResourcesListerClient};
-use crate::{Allocation, Endpoint, Kubelet, KubeletError, checkpoint};
+use crate::{Allocation, Endpoint, Kubelet, KubeletError, Preparer, checkpoint};
 
 const SOCKET_PREFIX: &str = "gpuwright-";
 const CALL_DEADLINE: Duration = Duration::from_secs(2);
@@ -37,6 +37,7 @@ pub struct KubeletSockets {
     device_plugins: PathBuf,
     kubelet: PathBuf,
     pod_resources: Option<PathBuf>,
+    registry: PathBuf,
     swept: Once,
 }
 
@@ -44,9 +45,21 @@ impl KubeletSockets {
     /// Takes the two folders apart, since a kubelet's `--root-dir` moves only the second. Without that one, the
     /// checkpoint is all there is to go by.
     pub fn new(device_plugins: &Path, pod_resources: Option<&Path>) -> Self {
+        let registry = pod_resources.unwrap_or(device_plugins).with_file_name("plugins_registry");
         let (kubelet, pod_resources) =
             (device_plugins.join("kubelet.sock"), pod_resources.map(|folder| folder.join("kubelet.sock")));
-        Self { device_plugins: device_plugins.to_owned(), kubelet, pod_resources, swept: Once::new() }
+        Self {
+            device_plugins: device_plugins.to_owned(),
+            kubelet,
+            pod_resources,
+            registry,
+            swept: Once::new(),
+        }
+    }
+
+    /// For a plugin registry that is not beside the pod resources folder.
+    pub fn with_registry(self, registry: Option<PathBuf>) -> Self {
+        Self { registry: registry.unwrap_or(self.registry), ..self }
     }
 
     /// Registers through a socket other than the usual one.
@@ -147,6 +160,11 @@ impl Kubelet for KubeletSockets {
         error
     }
 
+    async fn serve_claims(&self, preparer: Arc<dyn Preparer>) -> KubeletError {
+        let Err(error) = crate::dra::serve(&self.registry, preparer).await;
+        error
+    }
+
     async fn allocatable(&self) -> Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>, KubeletError> {
         let Some(socket) = &self.pod_resources else { return self.read_checkpoint(checkpoint::registered) };
         let mut healthy = BTreeMap::<_, BTreeSet<_>>::new();
@@ -230,7 +248,7 @@ fn identity(socket: &Path) -> std::io::Result<(u64, i64, i64)> {
     std::fs::metadata(socket).map(|file| (file.ino(), file.mtime(), file.mtime_nsec()))
 }
 
-struct Socket(PathBuf);
+pub(crate) struct Socket(pub PathBuf);
 
 impl Drop for Socket {
     fn drop(&mut self) {

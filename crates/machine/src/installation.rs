@@ -18,6 +18,9 @@ pub trait Installation: Send + Sync {
 
     fn write_cdi(&self, file: &str, spec: &Value) -> Result<(), String>;
 
+    /// Succeeds if there is none.
+    fn remove_cdi(&self, file: &str) -> Result<(), String>;
+
     /// Brings the container toolkit's own spec up to date with the instances. `hook` is that toolkit's, on the host.
     async fn refresh_management_spec(&self, _hook: &Path) -> Result<(), String> {
         Ok(())
@@ -78,6 +81,16 @@ impl Installation for HostInstallation {
         written.map_err(|error| {
             format!("cannot write {}: {error}; mount the host's CDI folder, or set --cdi-dir", path.display())
         })
+    }
+
+    fn remove_cdi(&self, file: &str) -> Result<(), String> {
+        let path = self.cdi_folder.join(file);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                Err(format!("cannot remove {}: {error}", path.display()))
+            }
+            _ => Ok(()),
+        }
     }
 
     async fn refresh_management_spec(&self, hook: &Path) -> Result<(), String> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use crate::{DeviceId, Gpu, Process, ResourceName};
+use crate::{ClaimName, DeviceId, Gpu, Process, ResourceName};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PodName {
@@ -20,6 +20,8 @@ impl fmt::Display for PodName {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Holder {
     Pod(PodName),
+    /// A ResourceClaim that is prepared, or about to be.
+    Claim(ClaimName),
     /// A pod in the kubelet's records that the API server does not know.
     PodUid(String),
     /// The kubelet has been given the device and has not yet said for which pod.
@@ -36,6 +38,7 @@ impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Pod(pod) => write!(f, "pod {pod}"),
+            Self::Claim(claim) => write!(f, "claim {claim}"),
             Self::PodUid(uid) => write!(f, "the pod with UID {uid}"),
             Self::StartingPod => f.write_str("a pod that is starting"),
             Self::Process { pid, name: Some(name) } => write!(f, "process {pid} ({name})"),

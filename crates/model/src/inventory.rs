@@ -98,6 +98,10 @@ pub struct Gpu {
     pub fabric: Option<Fabric>,
     /// A fault that the GPU's own counters show, with what to do about it.
     pub memory_fault: Option<String>,
+    /// An `NVML_BRAND_*` constant.
+    pub brand: Option<u32>,
+    /// Such as `pci0000:16`.
+    pub pcie_root: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

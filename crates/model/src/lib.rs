@@ -4,6 +4,7 @@
 //! From those the planner derives a [`Plan`] for the hardware and an [`Offer`] for the kubelet.
 
 mod budget;
+mod claims;
 mod handover;
 mod holds;
 mod ids;
@@ -19,6 +20,7 @@ mod runtime;
 mod terms;
 
 pub use budget::*;
+pub use claims::*;
 pub use handover::*;
 pub use holds::*;
 pub use ids::*;

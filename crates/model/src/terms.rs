@@ -22,6 +22,22 @@ pub enum Outlet {
     Plugin,
     Passthrough,
     Hidden,
+    /// DRA, with the devices that the GPU's role gives it.
+    Dra,
+    /// DRA, with every placement, each of which is cut when it is claimed.
+    OnDemand,
+    /// The same, and the whole GPU where MIG can be turned off without a reset.
+    OnDemandOrWhole,
+}
+
+impl Outlet {
+    pub fn is_on_demand(self) -> bool {
+        matches!(self, Self::OnDemand | Self::OnDemandOrWhole)
+    }
+
+    pub fn is_dra(self) -> bool {
+        self == Self::Dra || self.is_on_demand()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -103,10 +103,12 @@ impl Operator {
                     .inspect(|_| self.news.notify_one());
             },
         );
-        let others =
-            Kind::OPERANDS.into_iter().chain([Kind::ClusterPolicy, Kind::GpuLayout]).map(async |kind| {
+        let others = Kind::OPERANDS
+            .into_iter()
+            .chain([Kind::ClusterPolicy, Kind::GpuLayout, Kind::DeviceClass])
+            .map(async |kind| {
                 let (api, one) = (kind.objects(client, namespace), ListParams::default().limit(1));
-                while matches!(kind, Kind::ServiceMonitor | Kind::GpuLayout)
+                while matches!(kind, Kind::ServiceMonitor | Kind::GpuLayout | Kind::DeviceClass)
                     && request("Looking for a CRD", api.list(&one)).await.is_err()
                 {
                     sleep(CRD_PERIOD).await;

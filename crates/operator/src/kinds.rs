@@ -19,6 +19,7 @@ pub(crate) enum Kind {
     ConfigMap,
     DaemonSet,
     Deployment,
+    DeviceClass,
     Event,
     GpuLayout,
     GpuNode,
@@ -26,6 +27,7 @@ pub(crate) enum Kind {
     Namespace,
     Node,
     Pod,
+    ResourceSlice,
     RuntimeClass,
     Service,
     ServiceAccount,
@@ -42,6 +44,7 @@ impl Kind {
             Self::GpuLayout | Self::GpuNode => return gpuwright_api::own_kind(&format!("{self:?}")),
             Self::ClusterPolicy => "nvidia.com",
             Self::DaemonSet | Self::Deployment => "apps",
+            Self::DeviceClass | Self::ResourceSlice => "resource.k8s.io",
             Self::Event => "events.k8s.io",
             Self::Lease => "coordination.k8s.io",
             Self::ClusterRole | Self::ClusterRoleBinding => "rbac.authorization.k8s.io",
@@ -67,6 +70,8 @@ impl Kind {
             Self::ClusterPolicy
             | Self::ClusterRole
             | Self::ClusterRoleBinding
+            | Self::DeviceClass
+            | Self::ResourceSlice
             | Self::GpuLayout
             | Self::GpuNode
             | Self::Namespace

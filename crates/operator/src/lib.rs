@@ -3,6 +3,7 @@
 //! `controller.rs` does the writing.
 
 mod apply;
+mod classes;
 mod cleanup;
 mod controller;
 mod drivers;

@@ -53,7 +53,7 @@ impl<'a> Group<'a> {
     }
 
     /// The status of the group's layout. A condition keeps its time until it flips.
-    pub fn status(&self, layout: &Value, budget: Budget, now: &str) -> Value {
+    pub fn status(&self, layout: &Value, budget: Budget, warning: Option<&str>, now: &str) -> Value {
         let (metadata, generation) =
             (&layout["metadata"], layout["metadata"]["generation"].as_i64().unwrap_or(0));
         let revision = gpuwright_api::revision(metadata["uid"].as_str().unwrap_or_default(), generation);
@@ -119,7 +119,7 @@ impl<'a> Group<'a> {
                 "type": "Ready",
                 "status": status,
                 "reason": reason,
-                "message": shorten(message, 2000),
+                "message": shorten(warning.iter().fold(message, |text, warning| format!("{text}. {warning}")), 2000),
                 "observedGeneration": generation,
                 "lastTransitionTime": since,
             }],
@@ -168,7 +168,8 @@ mod tests {
         ] {
             let (nodes, budget) = (nodes(letters), budget.parse().unwrap());
             let group = &groups(nodes.iter())[&Some("a")];
-            let status = group.status(&json!({"metadata": {"uid": "u-x", "generation": 2}}), budget, "now");
+            let status =
+                group.status(&json!({"metadata": {"uid": "u-x", "generation": 2}}), budget, None, "now");
             assert_eq!(group.next(budget).join(" "), next, "{letters}");
             assert_eq!(status["conditions"][0]["reason"], reason, "{letters}");
         }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use gpuwright_api::client::{ClusterError, request};
+use gpuwright_api::gpu_node::NodeStatus;
+use gpuwright_model::Holder;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
@@ -208,7 +210,22 @@ impl<'a> Upgrader<'a> {
         let api = Api::all_with(self.client.clone(), &Kind::Pod.resource());
         let there = ListParams::default().fields(&format!("spec.nodeName={node}")).labels(selector);
         let pods = request("Listing its pods", api.list(&there)).await?;
-        Ok(pods.into_iter().filter_map(|pod| Workload::of(&whole(pod))).collect())
+        // A claim, or a name from a GpuLayout, does not show in a pod that it is for a GPU. The agent knows.
+        let described =
+            request("Reading its GpuNode", Kind::GpuNode.objects(self.client, "").get_opt(node)).await;
+        let status = described
+            .ok()
+            .flatten()
+            .and_then(|mut it| serde_json::from_value::<NodeStatus>(it.data["status"].take()).ok());
+        let gpus = status.iter().flat_map(|status| &status.gpus);
+        let holders: Vec<_> = gpus
+            .flat_map(|gpu| gpu.instances.iter().flat_map(|it| &it.holders).chain(&gpu.holders))
+            .collect();
+        let complete = |pod: Workload| {
+            let is_holder = holders.iter().any(|holder| holder.holder() == Holder::Pod(pod.name.clone()));
+            Workload { has_gpus: pod.has_gpus || is_holder, ..pod }
+        };
+        Ok(pods.into_iter().filter_map(|pod| Workload::of(&whole(pod))).map(complete).collect())
     }
 
     /// Through the Eviction API, which a PodDisruptionBudget can refuse.

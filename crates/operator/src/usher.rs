@@ -1,4 +1,5 @@
-//! Hands out the turns that `rollout.rs` decides on, and keeps the layouts' status. It needs no ClusterPolicy.
+//! Serves the GpuLayouts: the turns that `rollout.rs` decides on, their status and their DeviceClasses. It needs no
+//! ClusterPolicy.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use kube::api::Patch;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use crate::classes::Classes;
 use crate::kinds::{Kind, is_overtaken, json_patch, patching};
 use crate::node::RawNode;
 use crate::rollout::{Group, groups};
@@ -28,6 +30,7 @@ pub(crate) struct Usher<'a> {
     client: &'a Client,
     settings: &'a Settings,
     world: &'a RefCell<World>,
+    classes: Classes<'a>,
     /// When each layout's status may next be written.
     due: BTreeMap<String, Instant>,
 }
@@ -38,7 +41,7 @@ fn budget(layout: &Value) -> Budget {
 
 impl<'a> Usher<'a> {
     pub fn new(client: &'a Client, settings: &'a Settings, world: &'a RefCell<World>) -> Self {
-        Self { client, settings, world, due: BTreeMap::new() }
+        Self { client, settings, world, classes: Classes::new(client, world), due: BTreeMap::new() }
     }
 
     /// The nodes whose turn has come, and the layouts whose status is out of date.
@@ -53,7 +56,16 @@ impl<'a> Usher<'a> {
             groups.iter().filter_map(|(name, group)| Some(group.next(budget_of(*name)?))).flatten().collect();
         let outdated = world.all(Kind::GpuLayout).filter_map(|(name, layout)| {
             let group = groups.get(&Some(name.as_str())).unwrap_or(&nobody);
-            let status = group.status(layout, budget(layout), now.as_str()?);
+            let uses_dra = layout["spec"]["gpus"]
+                .as_array()?
+                .iter()
+                .any(|entry| entry["dra"] == true || entry["migOnDemand"] == true);
+            let status = group.status(
+                layout,
+                budget(layout),
+                self.classes.warning().filter(|_| uses_dra),
+                now.as_str()?,
+            );
             (status != layout["status"]).then(|| (name.clone(), status))
         });
         (next, outdated.collect())
@@ -61,6 +73,7 @@ impl<'a> Usher<'a> {
 
     /// Returns whether there was anything to do.
     pub async fn advance(&mut self) -> bool {
+        self.classes.keep().await;
         let (next, outdated) = self.decide();
         let is_busy = next.len() + outdated.len() > 0;
         stream::iter(next).for_each_concurrent(16, |name| self.admit(name)).await;

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
 
-use gpuwright_model::{DeviceId, DeviceNode, HostFile, IdStrategy, Inventory, Library, MigMode, MigStrategy};
+use gpuwright_model::{
+    ContainerEdits, DeviceId, DeviceNode, HostFile, IdStrategy, Inventory, Library, MigMode, MigStrategy,
+    VISIBLE_PREFIX,
+};
 use serde_json::{Map, Value, json};
 
 use crate::Handover;
@@ -16,6 +19,16 @@ const SOCKET: [&str; 5] = ["nosuid", "nodev", "rbind", "rprivate", "noexec"];
 /// The name of the spec file of a class.
 pub fn cdi_file(class: &str) -> String {
     format!("{VENDOR}-{class}.json")
+}
+
+const CLAIM_VENDOR: &str = "k8s.gpu.nvidia.com";
+
+pub fn claim_cdi_file(uid: &str) -> String {
+    format!("{CLAIM_VENDOR}-claim_{uid}.json")
+}
+
+pub fn claim_cdi_device(uid: &str, device: &str) -> String {
+    format!("{CLAIM_VENDOR}/claim={uid}-{device}")
 }
 
 fn node(node: &DeviceNode) -> Value {
@@ -114,6 +127,46 @@ impl Handover {
                     .then(|| spec("gpu", devices, self.common_edits(&inventory.driver_version))),
             )
             .collect()
+    }
+
+    /// The spec of one claim, whose devices are given by name and UUID. `simulated` is for a simulated node's tools.
+    pub fn claim_spec(
+        &self,
+        uid: &str,
+        devices: &BTreeMap<&str, DeviceId>,
+        driver_version: &str,
+        simulated: &ContainerEdits,
+    ) -> Value {
+        let device = |(name, id): (&&str, &DeviceId)| {
+            let nodes = [&self.files.nodes, &self.files.display_nodes]
+                .into_iter()
+                .filter_map(|all| all.get(id))
+                .flatten();
+            let mut own = edits(node_edits(nodes));
+            if own == json!({}) {
+                own = json!({"env": [format!("{VISIBLE_PREFIX}{}={id}", name.replace('-', "_"))]});
+            }
+            json!({"name": format!("{uid}-{name}"), "containerEdits": own})
+        };
+        let mut common = self.common_edits(driver_version);
+        let options =
+            |file: &HostFile| if simulated.read_only.contains(&file.path) { READ_ONLY } else { SOCKET };
+        let env = simulated
+            .env
+            .iter()
+            .map(|(name, value)| Value::from(format!("{name}={value}")))
+            .collect::<Vec<_>>();
+        for (key, more) in [
+            ("env", env),
+            ("mounts", simulated.mounts.iter().map(|file| mount(file, options(file))).collect()),
+        ] {
+            if !more.is_empty() {
+                common[key] = common[key].as_array().into_iter().flatten().cloned().chain(more).collect();
+            }
+        }
+        let (_, mut spec) = spec("claim", devices.iter().map(device).collect(), common);
+        spec["kind"] = json!(format!("{CLAIM_VENDOR}/claim"));
+        spec
     }
 
     fn common_edits(&self, driver_version: &str) -> Value {

@@ -1,8 +1,11 @@
 //! Whether all of an intent can work on a machine, whoever lets go.
 
-use gpuwright_model::{Bus, EarlierDrivers, Holds, Intent, Inventory, Scheme, Verdict};
+use std::collections::BTreeSet;
 
-use crate::{check_sharing, partly_shared, plan, rebindings};
+use gpuwright_model::{Bus, EarlierDrivers, Holds, Intent, Inventory, Scheme, Verdict, join};
+
+use crate::dra::dra_resources;
+use crate::{check_sharing, partly_shared, plan, rebindings, resources_after};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Obstacles {
@@ -22,13 +25,25 @@ pub fn obstacles(inventory: &Inventory, bus: &Bus, intent: &Intent, scheme: &Sch
         Some(format!("{card} cannot go to a VM: {refusal}"))
     });
     let sharing = check_sharing(inventory, &plan, scheme).err().map(|refusal| refusal.to_string());
+    let by_plugin = resources_after(inventory, &plan, scheme);
+    let by_dra = inventory
+        .gpus
+        .iter()
+        .flat_map(|gpu| dra_resources(gpu, scheme.outlet(&gpu.uuid), intent.role(&gpu.uuid)));
+    let clashes: BTreeSet<_> = by_dra.filter(|name| by_plugin.contains_key(name)).collect();
+    let clash = (!clashes.is_empty()).then(|| {
+        format!(
+            "{} would come from both the device plugin and DRA; move the other GPUs to DRA too, hide them, or give them a resource of their own",
+            join(clashes)
+        )
+    });
     let lottery = |name| {
         format!(
             "A pod that asks for {name} may get a shared device or one of its own; give the shared ones a resource"
         )
     };
     Obstacles {
-        errors: refused.chain(stuck).chain(sharing).collect(),
+        errors: refused.chain(stuck).chain(sharing).chain(clash).collect(),
         warnings: partly_shared(inventory, &plan, scheme).into_iter().map(lottery).collect(),
     }
 }

@@ -104,7 +104,13 @@ pub fn labels(
     labels.versions(inventory);
     labels.hardware(&gpus, machine);
 
-    let (modes, parts): (Vec<_>, Vec<_>) = gpus.iter().map(|gpu| after(gpu, plan)).unzip();
+    // Instances that come and go with their claims are no fact to select a node by.
+    let (modes, parts): (Vec<_>, Vec<_>) = gpus
+        .iter()
+        .map(|gpu| {
+            if scheme.outlet(&gpu.uuid).is_on_demand() { (MigMode::On, Vec::new()) } else { after(gpu, plan) }
+        })
+        .unzip();
     let has_whole = modes.contains(&MigMode::Off);
     let whole: Vec<_> =
         gpus.iter().zip(&modes).filter(|(_, mode)| **mode == MigMode::Off).map(|(gpu, _)| *gpu).collect();
@@ -260,7 +266,7 @@ impl Labels<'_> {
     }
 }
 
-fn family(capability: (u32, u32)) -> &'static str {
+pub(crate) fn family(capability: (u32, u32)) -> &'static str {
     match capability {
         (1, _) => "tesla",
         (2, _) => "fermi",

@@ -2,6 +2,7 @@
 
 mod cdi;
 mod diagnosis;
+pub mod dra;
 mod feasible;
 mod fit;
 mod geometry;
@@ -21,7 +22,7 @@ use gpuwright_model::{
     Refusal, Role, Slot, Verdict,
 };
 
-pub use cdi::cdi_file;
+pub use cdi::{cdi_file, claim_cdi_device, claim_cdi_file};
 pub use diagnosis::withheld_mig;
 pub use feasible::{Obstacles, obstacles};
 pub use handover::Handover;

@@ -112,6 +112,10 @@ exports! {
         gpu(device.gpu()?, |gpu| text.put_text(gpu.model.vbios.as_deref().unwrap_or_default(), room))
     }
 
+    fn nvmlDeviceGetBrand(device: sys::nvmlDevice_t, brand: *mut sys::nvmlBrandType_t) {
+        gpu(device.gpu()?, |_| brand.put(gpuwright_sim::BRAND))
+    }
+
     fn nvmlDeviceGetMinorNumber(device: sys::nvmlDevice_t, minor: *mut u32) {
         gpu(device.gpu()?, |gpu| minor.put(gpu.minor.0))
     }

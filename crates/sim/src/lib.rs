@@ -25,3 +25,6 @@ pub use load::{Load, Usage, unix_seconds, visible_devices};
 pub use machine::{DEFAULT_DRIVER, Machine, UnknownDevice, Xid};
 pub use pci::{Iommu, SimBus, SimPci};
 pub use simulator::{SimError, Simulator};
+
+/// `NVML_BRAND_NVIDIA`, which every simulated GPU gives.
+pub const BRAND: u32 = 14;

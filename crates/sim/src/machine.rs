@@ -194,6 +194,8 @@ impl Machine {
             vgpu_host: None,
             fabric: gpu.fabric.clone(),
             memory_fault: memory_fault(false, gpu.row_remap_failed, gpu.ecc_errors),
+            brand: Some(crate::BRAND),
+            pcie_root: None,
         })
     }
 

@@ -67,7 +67,17 @@ impl Cluster {
         gpus: &str,
         test: impl AsyncFnOnce(&Self) -> Result<T> + Send,
     ) -> Result<T> {
-        Self::with_nodes(program, 1, gpus, async |cluster| {
+        Self::with_gates(program, gpus, "", test)
+    }
+
+    /// The same, with these feature gates on.
+    pub fn with_gates<T: Send>(
+        program: &Path,
+        gpus: &str,
+        gates: &str,
+        test: impl AsyncFnOnce(&Self) -> Result<T> + Send,
+    ) -> Result<T> {
+        Self::up(program, 1, gpus, gates, async |cluster| {
             let files = [
                 "charts/gpuwright/crds/gpulayouts.yaml",
                 "charts/gpuwright/crds/gpunodes.yaml",
@@ -80,17 +90,28 @@ impl Cluster {
         })
     }
 
-    /// Starts a cluster, and runs `test` on a thread inside its network, which has no route out.
+    /// Nothing of gpuwright's is installed.
     pub fn with_nodes<T: Send>(
         program: &Path,
         nodes: u32,
         gpus: &str,
         test: impl AsyncFnOnce(&Self) -> Result<T> + Send,
     ) -> Result<T> {
+        Self::up(program, nodes, gpus, "", test)
+    }
+
+    /// Starts a cluster, and runs `test` on a thread inside its network, which has no route out.
+    fn up<T: Send>(
+        program: &Path,
+        nodes: u32,
+        gpus: &str,
+        gates: &str,
+        test: impl AsyncFnOnce(&Self) -> Result<T> + Send,
+    ) -> Result<T> {
         // A socket's path has at most 107 bytes, so this ignores TMPDIR.
         let namespaces = Namespaces(tempfile::Builder::new().prefix("gw").tempdir_in("/tmp")?);
         let folder = namespaces.0.path();
-        let up = script(&["up", &nodes.to_string()], folder).output()?;
+        let up = script(&["up", &nodes.to_string()], folder).env("FEATURE_GATES", gates).output()?;
         let log = fs::read_to_string(folder.join("log/cluster.log")).unwrap_or_default();
         ensure!(
             up.status.success(),
@@ -192,6 +213,7 @@ impl Cluster {
             .env("POD_NAMESPACE", "gpuwright")
             .env("KUBECONFIG", self.path("agent.kubeconfig"));
         command.env("GPUWRIGHT_DEVICE_PLUGIN_DIR", kubelet.join("device-plugins"));
+        command.env("GPUWRIGHT_CDI_DIR", self.path(NODE).join("etc/cdi"));
         command.env("GPUWRIGHT_POD_RESOURCES_DIR", kubelet.join("pod-resources"));
         command
             .env("GPUWRIGHT_SIM_DIR", self.path(NODE).join("sim"))

@@ -4,6 +4,7 @@
 //! A [`Cluster`] runs the real program on a real kubelet. Both are a [`Stage`], so one story plays on either.
 
 pub mod bench;
+pub mod claims;
 mod cluster;
 pub mod fleet;
 pub mod footprint;
@@ -22,4 +23,4 @@ pub use installation::{IMAGE, NFD_GPU, chart, on_host_driver};
 pub use program::Running;
 pub use recorder::{Recorder, Registered};
 pub use stage::{Outlook, Stage, layouts};
-pub use world::{PodSpec, PodStage, Sabotage, Setup, World};
+pub use world::{PodSpec, PodStage, Sabotage, Setup, World, first_fit};

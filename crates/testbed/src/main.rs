@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use gpuwright_testbed::{Cluster, Setup, World, bench, fleet, footprint, history, scale, story};
+use gpuwright_testbed::{Cluster, Setup, World, bench, claims, fleet, footprint, history, scale, story};
 
 #[derive(Parser)]
 enum Task {
@@ -14,7 +14,7 @@ enum Task {
     Bench {
         program: PathBuf,
         /// Measure only these
-        #[arg(value_parser = ["footprint", "idle", "churn", "operator", "fleet"])]
+        #[arg(value_parser = ["footprint", "idle", "churn", "operator", "fleet", "claims", "on-demand"])]
         parts: Vec<String>,
         /// For the operator. The fleets have a fiftieth and a fifth of that
         #[arg(long, default_value = "5000")]
@@ -83,6 +83,25 @@ fn main() -> Result<()> {
                 Cluster::with_nodes(&program, 1, bench::GPUS, async |cluster| {
                     fleet::measure(cluster, count).await
                 })?;
+            }
+            if has("on-demand") {
+                let [fixed, cut] =
+                    Cluster::with_gates(&program, claims::GPUS, claims::GATES, async |cluster| {
+                        cluster.lay_out_driver(&library).await?;
+                        let _programs = (cluster.add_operator().await?, cluster.start_on_nvml(&[])?);
+                        claims::start_times(cluster, 21).await
+                    })?;
+                println!(
+                    "A pod with a claim runs after a median of {fixed:.2?} if its slice exists, and {cut:.2?} if it is cut"
+                );
+            }
+            if has("claims") {
+                let churn = Cluster::with_gates(&program, claims::GPUS, claims::GATES, async |cluster| {
+                    let (_operator, agent) = (cluster.add_operator().await?, cluster.start_agent(&[])?);
+                    claims::follow(cluster, "{migOnDemand: true}").await?;
+                    claims::churn(cluster, agent, 2 * changes, seed).await
+                })?;
+                println!("{} claims left no instance, and no pod lost its device: {churn:?}", 2 * changes);
             }
             if has("churn") {
                 let churn = Cluster::with(&program, bench::GPUS, async |cluster| {

@@ -252,7 +252,9 @@ impl Hardware {
                 continue;
             }
             let Some(setback) = self.setbacks.get_mut(&gpu.uuid) else {
-                decision.findings.extend(progress(plan));
+                let is_routine =
+                    |it: &Finding| it.reason == Reason::Changing && decision.on_demand.contains(&gpu.uuid);
+                decision.findings.extend(progress(plan).filter(|finding| !is_routine(finding)));
                 continue;
             };
             let pod_has_gone = matches!(&setback.trouble.remedy, Remedy::PodGone(uid) if pods.iter().all(|pod| pod.uid != *uid));

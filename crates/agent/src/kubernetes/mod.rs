@@ -6,6 +6,7 @@ mod gpu_node;
 mod layouts;
 mod leases;
 mod policy;
+mod slices;
 mod store;
 mod views;
 mod watches;
@@ -37,8 +38,8 @@ use watches::NodeCache;
 
 use crate::report::shorten;
 use crate::{
-    Cluster, ClusterError, Condition, Counts, LabelChanges, LayoutReading, NodeView, PodView, StatusChange,
-    lock,
+    Cluster, ClusterError, Condition, Counts, DraApi, LabelChanges, LayoutReading, NodeView, PodView,
+    StatusChange, lock,
 };
 
 const COMPONENT: &str = gpuwright_api::AGENT_MANAGER;
@@ -140,6 +141,10 @@ impl Cluster for Kubernetes {
 
     fn layout(&self, name: &str) -> watch::Receiver<LayoutReading> {
         self.common.layouts.follow(&self.client, name)
+    }
+
+    fn dra(&self) -> Arc<dyn DraApi> {
+        Arc::new(slices::Slices::start(self.client.clone(), self.name.clone(), self.node.clone()))
     }
 
     fn describe(&self, status: NodeStatus) {

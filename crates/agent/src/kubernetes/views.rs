@@ -1,6 +1,6 @@
 //! The little that the agent needs of Nodes and Pods.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwright_api::{
     CONFIGURED_CONDITION, CORDON_ANNOTATION, EVICT_ANNOTATION, HEALTHY_CONDITION, NODE_HINTS, POD_HINTS,
@@ -73,7 +73,25 @@ pub fn pod(pod: &Pod) -> PodView {
     let is_daemon = pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
     let selectors =
         pod.spec.iter().filter(|_| is_daemon).flat_map(|spec| spec.node_selector.iter().flatten());
+    let (status, named) =
+        (pod.status.as_ref(), pod.spec.iter().flat_map(|spec| spec.resource_claims.iter().flatten()));
+    let made = status.into_iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
+    let extended = status.and_then(|status| status.extended_resource_claim_status.as_ref());
+    let claims = named
+        .filter_map(|it| it.resource_claim_name.clone())
+        .chain(made.filter_map(|it| it.resource_claim_name.clone()));
+    let by_claim: BTreeSet<_> = extended
+        .into_iter()
+        .flat_map(|it| &it.request_mappings)
+        .map(|it| ResourceName::new(&it.resource_name))
+        .collect();
+    let by_plugin = |container| {
+        let mut limits = limits_of(container);
+        limits.retain(|name, _| !by_claim.contains(name));
+        limits
+    };
     PodView {
+        claims: claims.chain(extended.map(|it| it.resource_claim_name.clone())).collect(),
         name: PodName { namespace: pod.namespace().unwrap_or_default(), name: pod.name_any() },
         uid: pod.uid().unwrap_or_default(),
         phase: match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
@@ -91,7 +109,7 @@ pub fn pod(pod: &Pod) -> PodView {
             .spec
             .iter()
             .flat_map(|spec| &spec.containers)
-            .map(|container| (container.name.clone(), limits_of(container)))
+            .map(|container| (container.name.clone(), by_plugin(container)))
             .collect(),
         hints: POD_HINTS
             .iter()
@@ -99,7 +117,7 @@ pub fn pod(pod: &Pod) -> PodView {
                 Some(((*key).to_owned(), pod.annotations().get(*key).or(pod.labels().get(*key))?.clone()))
             })
             .collect(),
-        requests: limits.map(|(name, _)| name).collect(),
+        requests: limits.map(|(name, _)| name).filter(|name| !by_claim.contains(name)).collect(),
         app: ["app", "name", "app.kubernetes.io/name"].iter().find_map(|key| pod.labels().get(*key)).cloned(),
         daemon_selectors: selectors.map(|(key, _)| key.clone()).collect(),
     }

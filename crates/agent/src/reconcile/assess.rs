@@ -6,6 +6,7 @@ use gpuwright_model::{Holds, Inventory, Seat};
 use super::driver::EARLIER_BOOT;
 use super::{Agent, Assessment, PATIENCE};
 use crate::decide::{Situation, Wish, decide};
+use crate::dra::Tenure;
 use crate::layout::Casting;
 use crate::offering::Circumstances;
 use crate::report::Finding;
@@ -17,6 +18,7 @@ impl Agent {
         if let Some(plugin) = &self.plugin {
             self.survey.take(plugin.kubelet.as_ref()).await;
             self.provision.ask_mps().await;
+            self.take_calls().await;
         }
         self.assess_surveyed()
     }
@@ -50,28 +52,7 @@ impl Agent {
                 && (!saved.earlier_drivers.is_empty()
                     || self.overlay.is_in_pool
                     || !inventory.gpus.is_empty()));
-        let (seats, turn) =
-            (Seat::all(&inventory, &bus, &saved.identities), node.as_ref().and_then(NodeView::turn));
-        let unknown = Default::default();
-        let casting = Casting {
-            wish: if node.is_some() { &self.layout } else { &unknown },
-            last_good: saved.layout.as_ref(),
-            turn,
-            orders: &self.orders,
-            inventory: &counted,
-            bus: &bus,
-            seats: &seats,
-        };
-        let (cast, has_rollouts) = (casting.cast(), self.orders.policy.has_rollouts);
-        let wish = match wish {
-            _ if !self.orders.partition || is_between_gpus => Wish::Off,
-            _ if node.is_some() && cast.layout.is_some() => Wish::Layout(&cast.intent),
-            wish => wish,
-        };
-        let mut settings = self.orders.settings(&self.settings);
-        settings.plugin = self.overlay.plugin.or(&settings.plugin);
         let boot_id = self.seams.power.boot_id();
-
         let mut holds = Holds::of_processes(&inventory.gpus);
         if matches!(self.seams.duty, Duty::DevicePlugin(_)) {
             self.survey.forget_idle(&holds);
@@ -85,6 +66,34 @@ impl Agent {
                 &mut holds,
             );
         }
+        saved.dra.add_holds(&inventory, &pods, &mut holds);
+
+        let (seats, turn) =
+            (Seat::all(&inventory, &bus, &saved.identities), node.as_ref().and_then(NodeView::turn));
+        let unknown = Default::default();
+        let casting = Casting {
+            wish: if node.is_some() { &self.layout } else { &unknown },
+            last_good: saved.layout.as_ref(),
+            turn,
+            orders: &self.orders,
+            inventory: &counted,
+            bus: &bus,
+            seats: &seats,
+        };
+        let (mut cast, has_rollouts) = (casting.cast(), self.orders.policy.has_rollouts);
+        let tenures = Tenure::wished(&cast.intent);
+        saved.dra.bend(&mut cast.intent, &inventory, &holds);
+        let wish = match wish {
+            _ if !self.orders.partition || is_between_gpus => Wish::Off,
+            // NVIDIA's files take over only once DRA has let go of every GPU.
+            _ if (node.is_some() && cast.layout.is_some()) || !saved.dra.gpus.is_empty() => {
+                Wish::Layout(&cast.intent)
+            }
+            wish => wish,
+        };
+        let mut settings = self.orders.settings(&self.settings);
+        settings.plugin = self.overlay.plugin.or(&settings.plugin);
+
         let (apply_edits, is_recalled) = (self.settings.apply_edits, self.hardware.is_recalled());
         let mut decision = decide(&Situation {
             wish,
@@ -151,7 +160,7 @@ impl Agent {
         }
         traffic.findings.extend(self.hardware.temper_moves(&mut traffic.moves));
         if self.hardware.bus().is_none() {
-            traffic.earlier = saved.earlier_drivers;
+            traffic.earlier = saved.earlier_drivers.clone();
             traffic.findings = self
                 .hardware
                 .bus_failure()
@@ -181,7 +190,19 @@ impl Agent {
                 ledger.resend();
             }
         }
-        Some(Assessment { node, inventory, seats, cast, boot_id, holds, decision, offer, offering, traffic })
+        Some(Assessment {
+            node,
+            inventory,
+            seats,
+            cast,
+            tenures,
+            boot_id,
+            holds,
+            decision,
+            offer,
+            offering,
+            traffic,
+        })
     }
 
     fn review_health(&mut self, inventory: &Inventory, node: Option<&NodeView>, boot_id: &str) {

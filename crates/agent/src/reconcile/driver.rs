@@ -37,6 +37,10 @@ impl Agent {
     pub(super) fn has_devices_out(&self, now: &Assessment) -> bool {
         self.orders.is_for_vms()
             || now.holds.claims().any(|(name, _)| now.holds.vm_resources.contains(name))
+            || self.dra.as_ref().is_some_and(|dra| {
+                dra.pool.borrow().features.as_ref().is_some_and(Result::is_ok)
+                    && !dra.pool.borrow().is_current
+            })
             || self.provision.is_stopping_mps()
             || now.traffic.findings.iter().any(|finding| finding.reason == Reason::WaitingForHolder)
             || self.plugin.as_ref().is_some_and(|plugin| !plugin.ledger().exposed().is_empty())

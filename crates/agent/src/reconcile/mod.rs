@@ -4,25 +4,29 @@
 //! No pass depends on the one before it having finished, so a crash at any point costs only time.
 
 mod assess;
+mod claims;
 mod devices;
 mod driver;
 mod duties;
 mod layouts;
 mod simulated;
 mod telling;
+mod tenures;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwright_api::{MigState, Reason};
 use gpuwright_machine::{Job, Reset};
-use gpuwright_model::{Holds, Inventory, Offer, RuntimeSetup, Seat, Verdict};
+use gpuwright_model::{GpuUuid, Holds, Inventory, Offer, RuntimeSetup, Seat, Verdict};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use crate::clients::Clients;
 use crate::comeback::Comeback;
 use crate::decide::Decision;
+use crate::dra::{Dra, Tenure};
 use crate::eviction::Evictions;
 use crate::hardware::Hardware;
 use crate::health::Health;
@@ -73,6 +77,8 @@ struct Assessment {
     inventory: Inventory,
     seats: Vec<Seat>,
     cast: Cast,
+    /// The GPUs that DRA is to have.
+    tenures: BTreeMap<GpuUuid, Tenure>,
     boot_id: String,
     holds: Holds,
     decision: Decision,
@@ -109,6 +115,7 @@ struct Agent {
     clients: Arc<Clients>,
     hardware: Hardware,
     plugin: Option<Plugin>,
+    dra: Option<Dra>,
     survey: Survey,
     health: Health,
     provision: Provision,
@@ -134,7 +141,7 @@ impl Agent {
             Duty::Agent(kubelet) | Duty::DevicePlugin(kubelet) => Some(Plugin::new(kubelet.clone())),
             Duty::MigManager(_) => None,
         };
-        let saved = journal.get();
+        let saved = crate::saved::Saved::clone(&journal.get());
         Self {
             health: Health::new(saved.health, settings.health_checks.clone(), settings.probation),
             provision: Provision::new(seams.installation.clone(), (saved.format > 0).then_some(saved.mps)),
@@ -160,6 +167,7 @@ impl Agent {
                 clients.clone(),
                 settings.look_period,
             ),
+            dra: None,
             survey: Survey::default(),
             publisher: Publisher::new(seams.cluster.clone(), settings.simulated, plugin.is_none()),
             comeback: Comeback::new(clients.clone()),
@@ -206,6 +214,7 @@ impl Agent {
                 }
             }
             () = stirred => {}
+            Some(()) = futures::future::OptionFuture::from(self.dra.as_mut().map(Dra::changed)) => {}
             Some(()) = futures::future::OptionFuture::from(self.seams.simulation.as_ref().map(|simulation| simulation.changed())) => {}
             () = sleep(pause), if !settled => return,
         }
@@ -253,6 +262,8 @@ impl Agent {
         }
         self.start_jobs(now, &seen);
         self.start_moves(now, &seen);
+        let of_dra = self.tend_dra(now).await;
+        now.decision.findings.extend(of_dra);
         self.retire_outdated(now, &seen);
         let rebooting = self.reboot.wants_to_begin()
             && self.seal_node(now, &seen)
@@ -291,7 +302,11 @@ impl Agent {
             self.celebrate(report.config).await;
         }
         let has_turn = now.node.as_ref().is_some_and(|node| node.turn().is_some());
-        succeeded && !has_turn && self.plugin.as_ref().is_none_or(|plugin| !plugin.ledger().is_unsettled())
+        let has_calls = self.dra.as_ref().is_some_and(|dra| !crate::lock(&dra.desk.calls).is_empty());
+        succeeded
+            && !has_turn
+            && !has_calls
+            && self.plugin.as_ref().is_none_or(|plugin| !plugin.ledger().is_unsettled())
     }
 
     fn start_jobs(&mut self, now: &Assessment, seen: &Acknowledgement) {

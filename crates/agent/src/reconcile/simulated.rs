@@ -3,7 +3,11 @@
 use std::collections::BTreeSet;
 
 use gpuwright_api::Reason;
-use gpuwright_model::{DeviceId, Gpu, GpuIndex, Holds, Inventory, Offer, OfferedDevice, PciAddress, join};
+use gpuwright_kubelet::Allocation;
+use gpuwright_model::{
+    DRA_DRIVER, DeviceId, Gpu, GpuIndex, Holds, Inventory, Offer, OfferedDevice, PciAddress, ResourceName,
+    join,
+};
 
 use super::{Agent, Assessment};
 use crate::plugin::Acknowledgement;
@@ -118,7 +122,26 @@ impl Agent {
         let Some(simulation) = self.seams.simulation.as_ref().filter(|_| self.ordered_by.is_some()) else {
             return;
         };
-        let testimony = simulation.witness(&self.survey.in_use, &self.pods.borrow());
+        let (book, pods) = (&self.journal.get().dra, self.pods.borrow().clone());
+        let mut in_use = self.survey.in_use.clone();
+        for claim in book.claims.values() {
+            let devices = claim
+                .devices
+                .iter()
+                .filter_map(|it| self.hardware.inventory()?.gpu(&it.gpu)?.device_of(it.part.as_ref()));
+            for (device, pod) in devices.flat_map(|id| {
+                pods.iter().filter(|pod| pod.uses(&claim.name)).map(move |pod| (id.clone(), pod))
+            }) {
+                let container = pod.containers.first().map(|(name, _)| name.clone()).unwrap_or_default();
+                in_use.push(Allocation {
+                    pod: pod.name.clone(),
+                    container,
+                    resource: ResourceName::new(DRA_DRIVER),
+                    device,
+                });
+            }
+        }
+        let testimony = simulation.witness(&in_use, &pods);
         report.notes.extend(testimony.notes);
         if self.hardware.busy().is_empty() {
             report.annotations = testimony.annotations;

@@ -97,6 +97,7 @@ impl Agent {
             (report.config, report.state_label) = (None, StateLabel::Remove);
         }
         self.report_overlay(&mut report);
+        self.label_dra(now, &mut report);
         self.report_layout(now, &mut report);
         // A GPU that has a job stands in the inventory as it was before.
         if self.plugin.is_some() && self.hardware.busy().is_empty() {
@@ -133,6 +134,7 @@ impl Agent {
             report.features = Some(for_containers.then(labels).unwrap_or_default());
             let is_capable = for_containers && inventory.gpus.iter().any(|gpu| gpu.mig.is_some());
             let has_instances = !inventory.unreadable.is_empty()
+                || scheme.terms.values().any(|terms| terms.outlet.is_on_demand())
                 || inventory.gpus.iter().any(|gpu| !gpu.instances().is_empty());
             report.own.insert(INSTANCES_LABEL.to_owned(), is_capable.then(|| has_instances.to_string()));
         }
@@ -141,7 +143,9 @@ impl Agent {
     /// Lifts the start-up taint once there is something for pods to have.
     pub(super) async fn welcome_pods(&mut self) {
         let is_due = |node: &NodeView| {
-            node.taints.contains(NOT_READY_TAINT) && node.allocatable.values().any(|count| *count > 0)
+            node.taints.contains(NOT_READY_TAINT)
+                && (node.allocatable.values().any(|count| *count > 0)
+                    || self.dra.as_ref().is_some_and(|dra| dra.pool.borrow().is_current))
         };
         if self.node.borrow().as_ref().is_some_and(is_due) {
             let lifted = self.seams.cluster.set_taint(NOT_READY_TAINT, false).await;

@@ -75,6 +75,8 @@ impl Entry {
     pub fn role(&self) -> Role {
         match (self.terms.outlet, &self.mig) {
             (Outlet::Hidden | Outlet::Passthrough, _) => Role::AsIs,
+            // Its claims decide on its instances.
+            (Outlet::OnDemand | Outlet::OnDemandOrWhole, _) => Role::Mig(MigWish::Any),
             (_, Some(layout)) => Role::Mig(MigWish::Layout(layout.clone())),
             (_, None) => Role::Whole,
         }

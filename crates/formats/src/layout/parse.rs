@@ -13,8 +13,12 @@ const MOST_ENTRIES: usize = 128;
 const MOST_REPLICAS: u32 = 10_000;
 
 /// The settings that rule each other out.
-const RIVALS: [(&str, &[&str]); 2] =
-    [("passthrough", &["hidden", "mig", "share", "resource"]), ("hidden", &["mig", "share", "resource"])];
+const RIVALS: [(&str, &[&str]); 4] = [
+    ("passthrough", &["hidden", "mig", "share", "resource", "dra", "migOnDemand"]),
+    ("hidden", &["mig", "share", "resource", "dra", "migOnDemand"]),
+    ("migOnDemand", &["mig", "share", "resource"]),
+    ("dra", &["share", "resource"]),
+];
 
 impl LayoutFile {
     /// Every GpuLayout in a manifest.
@@ -91,7 +95,11 @@ impl Reader<'_> {
     }
 
     fn entry(&mut self, node: &Node) -> Entry {
-        self.keys(node, "an entry", &["select", "mig", "share", "resource", "passthrough", "hidden"]);
+        self.keys(
+            node,
+            "an entry",
+            &["select", "mig", "share", "resource", "passthrough", "hidden", "dra", "migOnDemand"],
+        );
         let is_set = |key: &str| node.given(key).is_some_and(|value| value.boolean() != Some(false));
         for (key, rivals) in RIVALS.into_iter().filter(|(key, _)| is_set(key)) {
             let clash = |rival| {
@@ -99,9 +107,14 @@ impl Reader<'_> {
             };
             self.0.extend(rivals.iter().filter(|rival| is_set(rival)).map(clash));
         }
-        let outlets = [("passthrough", Outlet::Passthrough), ("hidden", Outlet::Hidden)];
-        let outlet =
-            outlets.into_iter().filter(|(key, _)| self.switch(node, key)).fold(Outlet::Plugin, |_, it| it.1);
+        let outlet = match ["passthrough", "hidden", "migOnDemand", "dra"].map(|key| self.switch(node, key)) {
+            [true, ..] => Outlet::Passthrough,
+            [_, true, ..] => Outlet::Hidden,
+            [_, _, true, true] => Outlet::OnDemandOrWhole,
+            [_, _, true, false] => Outlet::OnDemand,
+            [_, _, false, true] => Outlet::Dra,
+            [false, false, false, false] => Outlet::Plugin,
+        };
         let resource = node.given("resource").and_then(|value| {
             ResourceName::chosen(value.text().unwrap_or_default())
                 .map_err(|cause| self.0.push(value.error(cause)))

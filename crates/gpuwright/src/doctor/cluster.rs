@@ -3,18 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
+use gpuwright_api::DRA_LABEL_PREFIX;
 use gpuwright_api::client::request;
 use gpuwright_model::join;
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{ListParams, PostParams};
+use kube::api::{DynamicObject, ListParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 
 use super::{Examination, Finding, Topic, node};
 use crate::remote::{Remote, list};
 
 /// Group, resource and verbs. An agent needs ConfigMaps only in its own namespace.
-const NEEDS: [(&str, &str, &str); 7] = [
+const NEEDS: [(&str, &str, &str); 9] = [
+    ("resource.k8s.io", "resourceslices", "list watch create update delete"),
+    ("resource.k8s.io", "resourceclaims", "get"),
     ("", "nodes", "get list watch patch"),
     ("", "nodes/status", "patch"),
     ("", "pods", "list watch"),
@@ -93,6 +96,27 @@ async fn rbac(client: &Client, namespace: &str, account: &str) -> Option<Finding
     })
 }
 
+/// Whether pods can ask for DRA's devices by the usual names.
+async fn classes(client: &Client, remote: &Remote) -> Option<Finding> {
+    let keys = remote.nodes.values().flat_map(|node| node.view.labels.keys());
+    let mut names: BTreeSet<_> =
+        keys.filter_map(|key| Some(format!("nvidia.com/{}", key.strip_prefix(DRA_LABEL_PREFIX)?))).collect();
+    names.first()?;
+    let api = Api::<DynamicObject>::all_with(client.clone(), &gpuwright_api::dra_kind("DeviceClass"));
+    let classes = list(&api, ListParams::default(), |mut class| {
+        Some(class.data["spec"]["extendedResourceName"].take())
+    })
+    .await
+    .ok()?;
+    names.retain(|name| classes.iter().all(|served| served != name));
+    (!names.is_empty()).then(|| {
+        Topic::Config.warning(
+            format!("No DeviceClass serves {}, so only a pod with a ResourceClaim can get those from DRA", join(names)),
+            "run the operator, and turn on the feature gate DRAExtendedResource in the API server, the scheduler and the kubelets",
+        )
+    })
+}
+
 pub async fn examine(client: &Client, only: Option<&str>) -> Result<Examination> {
     let (remote, mut general) = (Remote::read(client, only, None).await?, Vec::new());
     general.extend(remote.gaps.iter().map(|gap| match gap.status {
@@ -119,6 +143,8 @@ pub async fn examine(client: &Client, only: Option<&str>) -> Result<Examination>
     {
         general.extend(rbac(client, namespace, account).await);
     }
+
+    general.extend(classes(client, &remote).await);
 
     let mut findings: BTreeMap<_, Vec<_>> =
         general.into_iter().map(|finding| (finding, Vec::new())).collect();

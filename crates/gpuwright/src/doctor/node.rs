@@ -41,6 +41,12 @@ fn remedy(reason: Reason) -> Option<(Topic, &'static str)> {
             Topic::Gpu,
             "wait for the holders to end, delete them, or annotate the Node gpuwright.dev/evict=true",
         ),
+        Reason::WaitingForDra => {
+            (Topic::Agent, "if this lasts, see that the agent's role covers resourceslices, and read its log")
+        }
+        Reason::DraUnavailable => {
+            (Topic::Config, "turn on what the cause names, or take dra and migOnDemand out of the layout")
+        }
         Reason::WaitingForKubelet => (Topic::Kubelet, KUBELET_FIX),
         Reason::WaitingForToolkit => (
             Topic::Runtime,
@@ -108,6 +114,12 @@ pub fn examine(node: &KnownNode, plugins: &[String]) -> Vec<Finding> {
         let Some(reason) = Reason::named(name) else {
             return Some(Topic::Agent.problem(cause, "use a gpuwright as new as the agent"));
         };
+        if cause.contains("another DRA driver") {
+            return Some(Topic::Rivals.problem(
+                cause,
+                "remove NVIDIA's DRA driver for GPUs from this node; its ComputeDomain driver can stay",
+            ));
+        }
         if cause.contains("another device plugin") {
             let suspects =
                 Some(join(plugins)).filter(|all| !all.is_empty()).map(|all| format!(" It may be pod {all}"));

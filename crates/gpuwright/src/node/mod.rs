@@ -47,6 +47,9 @@ pub struct AgentArgs {
     /// Where layouts are remembered [default: /var/lib/gpuwright, or with a simulated machine]
     #[arg(long, env = "GPUWRIGHT_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// Where the kubelet looks for DRA drivers [default: plugins_registry, beside the pod resources folder]
+    #[arg(long, env = "GPUWRIGHT_PLUGIN_REGISTRY_DIR", value_name = "DIR")]
+    plugin_registry_dir: Option<PathBuf>,
     /// The Node label that chooses a plugin config
     #[arg(long, env = "NODE_LABEL", value_name = "KEY", default_value = gpuwright_api::PLUGIN_CONFIG_LABEL)]
     node_label: String,
@@ -284,10 +287,10 @@ impl AgentArgs {
             }),
             gpus: hardware.gpus,
             cluster: cluster.clone(),
-            duty: Duty::Agent(Arc::new(KubeletSockets::new(
-                &plugin.device_plugin_dir,
-                Some(&plugin.pod_resources_dir),
-            ))),
+            duty: Duty::Agent(Arc::new(
+                KubeletSockets::new(&plugin.device_plugin_dir, Some(&plugin.pod_resources_dir))
+                    .with_registry(self.plugin_registry_dir.clone()),
+            )),
             turns: None,
             simulation,
             policy,

@@ -31,6 +31,8 @@ pub fn parts<'a>(subject: &'a Subject, intent: &Intent, scheme: &Scheme) -> Vec<
             (_, Some(_)) => {
                 Some("comes back from VFIO if gpuwright put it there, and is planned then".to_owned())
             }
+            (Outlet::Dra, _) => Some("offered through DRA".to_owned()),
+            (Outlet::OnDemand | Outlet::OnDemandOrWhole, _) => Some("cut on demand, through DRA".to_owned()),
             (Outlet::Hidden, _) => Some("is not offered".to_owned()),
             (Outlet::Plugin, _) => {
                 let name = own.resource.as_ref().map(|name| format!("offered as {name}"));
@@ -50,6 +52,9 @@ pub fn parts<'a>(subject: &'a Subject, intent: &Intent, scheme: &Scheme) -> Vec<
         });
         let waits_for = match guests {
             Some(guests) if outlet != Outlet::Passthrough => guests.clone(),
+            _ if outlet.is_dra() && subject.by_dra.get(&seat.address) == Some(&outlet.is_on_demand()) => {
+                Vec::new()
+            }
             _ if outlet != Outlet::Plugin || is_renamed => {
                 holders().collect::<BTreeSet<_>>().iter().map(ToString::to_string).collect()
             }

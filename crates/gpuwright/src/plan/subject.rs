@@ -38,6 +38,8 @@ pub struct Subject {
     pub on_vfio: Vec<(PciAddress, Vec<String>)>,
     /// On a node of the cluster, each GPU's resources and how it is shared.
     pub offered: BTreeMap<PciAddress, (BTreeSet<ResourceName>, Option<SharingMethod>)>,
+    /// The same for those that DRA has: whether each is cut on demand.
+    pub by_dra: BTreeMap<PciAddress, bool>,
 }
 
 enum Wish {
@@ -200,6 +202,12 @@ impl Subject {
                 ..PluginSettings::default()
             },
             on_vfio: on_vfio.collect(),
+            by_dra: status
+                .gpus
+                .iter()
+                .filter(|gpu| ["dra", "on-demand"].contains(&gpu.role.as_str()))
+                .map(|gpu| (PciAddress::new(&gpu.pci), gpu.role != "dra"))
+                .collect(),
             offered: status
                 .gpus
                 .iter()

@@ -90,7 +90,21 @@ fn node(remote: &Remote, node: &KnownNode) -> String {
 
 fn names(holders: &[HolderStatus]) -> String {
     let more = holders.get(MOST_HOLDERS).map(|_| format!("and {} more", holders.len() - MOST_HOLDERS));
-    join(holders.iter().take(MOST_HOLDERS).map(|holder| holder.name.clone()).chain(more))
+    join(
+        holders
+            .iter()
+            .take(MOST_HOLDERS)
+            .map(
+                |holder| {
+                    if holder.kind == "Claim" {
+                        format!("claim {}", holder.name)
+                    } else {
+                        holder.name.clone()
+                    }
+                },
+            )
+            .chain(more),
+    )
 }
 
 fn gpu(node: &NodeStatus, status: &GpuStatus) -> Vec<String> {

@@ -20,7 +20,8 @@ const LEAST_PAUSE: Duration = Duration::from_millis(250);
 const MOST_NAMED: usize = 5;
 
 /// No wait mends these.
-const NEED_A_PERSON: [Reason; 11] = [
+const NEED_A_PERSON: [Reason; 12] = [
+    Reason::DraUnavailable,
     Reason::InvalidPluginConfig,
     Reason::StrategyMismatch,
     Reason::RebootRequired,

@@ -4,6 +4,7 @@
 
 mod agent;
 mod chart;
+mod dra;
 mod driver;
 mod manager;
 mod operands;

@@ -31,6 +31,8 @@ fn one_node_runs_whole_shared_mig_and_passthrough_pods_and_an_edit_to_one_gpu_sp
             ("hidden: true, share: {timeSlicing: 2}", "hidden cannot be combined"),
             ("mig: {1g.10gb: 1}, share: {mps: 2}", "MPS cannot share"),
             ("share: {mps: 2, timeSlicing: 2}", "exactly one"),
+            ("migOnDemand: true, mig: {1g.10gb: 1}", "migOnDemand cannot be combined"),
+            ("dra: true, share: {timeSlicing: 2}", "the device plugin's"),
             ("resource: ../gpu", "should match"),
         ] {
             let error = cluster.set_layout("bad", &format!("{{gpus: [{{{entry}}}]}}")).await.unwrap_err();
@@ -102,6 +104,13 @@ fn one_node_runs_whole_shared_mig_and_passthrough_pods_and_an_edit_to_one_gpu_sp
         let (is_reached, said) = cluster.command("status --wait --timeout 90s").await?;
         assert!(!is_reached && said.contains("node node-1 has failed") && said.contains("GPU 6"), "{said}");
         assert_eq!(devices().await?, before);
+
+        // This cluster has none of DRA's optional gates on.
+        cluster.apply(&example.replace("hidden: true", "dra: true, mig: {7g.80gb: 1}")).await?;
+        assert!(cluster.command("status --wait --timeout 90s").await?.0);
+        let names =
+            cluster.kubectl("get resourceslices -o jsonpath={.items[*].spec.devices[*].name}").await?;
+        assert!(names.ends_with("-mig-7g80gb-0-0"), "{names}");
 
         cluster.kubectl("delete gpunode node-1").await?;
         cluster
@@ -220,7 +229,14 @@ fn the_doctor_names_a_missing_driver_a_display_mode_a_missing_key_a_wrong_folder
         cluster.label("nvidia.com/device-plugin.config", Some("shared")).await?;
         says(cluster, "doctor", false, &["(config)", "\"shared\"", "config.yaml"]).await?;
         cluster.label("nvidia.com/device-plugin.config", None).await?;
-        says(cluster, "doctor", true, &[]).await?;
+        cluster.machine(|machine| machine.gpus[0].graphics_display_mode = false);
+        cluster.set_layout("cut", "{gpus: [{migOnDemand: true}]}").await?;
+        says(cluster, "plan --node node-1 --layout cut", true, &["cut on demand"]).await?;
+        cluster.label(LAYOUT_LABEL, Some("cut")).await?;
+        says(cluster, "doctor", false, &["DRAPartitionableDevices", "DRAExtendedResource"]).await?;
+        cluster.set_layout("cut", "{gpus: [{}]}").await?;
+        says(cluster, "status --wait", true, &["gpu=1"]).await?;
+        cluster.machine(|machine| machine.gpus[0].graphics_display_mode = true);
 
         let folder = cluster.path("node-1/var/lib/kubelet");
         let flags = ["--sim", "t4:2", "--device-plugin-dir", &format!("{}/device-plugins", folder.display())];

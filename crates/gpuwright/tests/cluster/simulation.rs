@@ -339,6 +339,31 @@ fn a_fleet_runs_pods_that_hold_their_slices_and_is_refused_beside_real_nodes_unl
         cluster.kubectl("delete pod holder").await?;
         offers(cluster, "sim-0000", "mig-7g.40gb=1").await?;
 
+        cluster.kubectl(&format!("apply --server-side -f {}/crds", gpuwright_testbed::chart())).await?;
+        cluster
+            .kubectl(
+                "wait --for condition=established crd/gpulayouts.gpuwright.dev crd/gpunodes.gpuwright.dev",
+            )
+            .await?;
+        cluster.set_layout("claims", "{gpus: [{dra: true, mig: {7g.40gb: 1}}]}").await?;
+        cluster.relabel("sim-0000", json!({"gpuwright.dev/layout": "claims"})).await?;
+        let requests = [json!({"name": "r", "exactly": {"deviceClassName": "any"}})];
+        for (kind, spec) in
+            [("DeviceClass", json!({})), ("ResourceClaim", json!({"devices": {"requests": requests}}))]
+        {
+            cluster.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": "any"}, "spec": spec}).to_string()).await?;
+        }
+        holder["spec"]["containers"][0]["resources"] = json!({"claims": [{"name": "r"}]});
+        holder["spec"]["resourceClaims"] = json!([{"name": "r", "resourceClaimName": "any"}]);
+        cluster.apply(&holder.to_string()).await?;
+        phases(cluster, "", "Running").await?;
+        cluster.relabel("sim-0000", json!({"gpuwright.dev/layout": null})).await?;
+        cluster
+            .named_until("sim-0000", "the wait", |node| node.message().contains("claim default/any"))
+            .await?;
+        cluster.kubectl("delete pod holder").await?;
+        offers(cluster, "sim-0000", "mig-7g.40gb=1").await?;
+
         annotate(cluster, "sim-0000", "gpuwright.dev/fault", Some("slow:1000s,reboot")).await?;
         cluster
             .named_until("sim-0000", "the loss", |node| {

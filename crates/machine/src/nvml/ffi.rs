@@ -191,6 +191,10 @@ impl<'a> Device<'a> {
         text!(self.0, nvmlDeviceGetVbiosVersion(self.1))
     }
 
+    pub fn brand(self) -> Result<u32> {
+        get!(self.0, nvmlDeviceGetBrand(self.1))
+    }
+
     pub fn minor(self) -> Result<u32> {
         get!(self.0, nvmlDeviceGetMinorNumber(self.1))
     }

@@ -90,6 +90,8 @@ impl Nvml {
             index,
             uuid,
             product: device.name()?,
+            brand: device.brand().ok(),
+            pcie_root: self.pcie_root(&pci_address),
             pci_address,
             pci_id: PciId(pci.pciDeviceId),
             pci_subsystem: PciId(pci.pciSubSystemId),

@@ -53,6 +53,15 @@ impl Nvml {
         fs::read(self.roots.sys().join(format!("bus/pci/devices/{address}/{name}"))).ok()
     }
 
+    pub(super) fn pcie_root(&self, address: &PciAddress) -> Option<String> {
+        let place = fs::read_link(self.roots.sys().join(format!("bus/pci/devices/{address}"))).ok()?;
+        place
+            .iter()
+            .filter_map(|part| part.to_str())
+            .find(|part| part.starts_with("pci") && part.contains(':'))
+            .map(str::to_owned)
+    }
+
     /// Links that end at an NVSwitch join all GPUs alike, and are left out.
     pub(super) fn links(&self, gpus: &[Gpu]) -> Vec<Link> {
         let devices: Vec<_> =

@@ -84,6 +84,8 @@ pub async fn cleanup(client: &Client, wish: &Cleanup, say: &dyn Fn(&str)) -> Res
     };
     run.clean_nodes(driver).await?;
     run.clean_own_kinds().await?;
+    run.delete_all(Kind::DeviceClass, OPERAND_LABEL, |_| true).await?;
+    run.delete_all(Kind::ResourceSlice, "", |name| name.contains("-gpuwright-")).await?;
     if keeps_driver {
         say(
             "Leaving the driver and the container toolkit, on which running pods depend; --driver removes them",

@@ -116,6 +116,7 @@ impl Draft<'_> {
         let moved = [
             ("host", spec.path("hostPaths.rootFS", "/")),
             ("pod-resources", format!("{}/pod-resources", kubelet.trim_end_matches('/'))),
+            ("plugin-registry", format!("{}/plugins_registry", kubelet.trim_end_matches('/'))),
             ("mps", spec.path("devicePlugin.mps.root", "/run/nvidia/mps")),
         ];
         for volume in pod["volumes"].as_array_mut().into_iter().flatten() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuwright_agent::{
-    Cluster, ClusterError, Condition, LabelChanges, LayoutReading, NodeView, PodView, StatusChange,
+    Cluster, ClusterError, Condition, DraApi, LabelChanges, LayoutReading, NodeView, PodView, StatusChange,
 };
 use gpuwright_api::gpu_node::NodeStatus;
 use gpuwright_api::{LAYOUT_REVISION_LABEL, LAYOUT_STATE_LABEL, MIG_STATE_LABEL};
@@ -34,7 +34,7 @@ impl State {
 }
 
 impl Seam {
-    async fn request<T>(
+    pub async fn request<T>(
         &self,
         act: impl FnOnce(&mut State) -> Result<T, ClusterError>,
     ) -> Result<T, ClusterError> {
@@ -80,6 +80,10 @@ impl Cluster for Seam {
     fn layout(&self, name: &str) -> watch::Receiver<LayoutReading> {
         let missing = || watch::Sender::new(Some(Err(format!("The GpuLayout {name:?} does not exist"))));
         self.world.peek(|state| state.layouts.entry(name.to_owned()).or_insert_with(missing).subscribe())
+    }
+
+    fn dra(&self) -> Arc<dyn DraApi> {
+        Seam::new(&self.world, self.life)
     }
 
     fn describe(&self, status: NodeStatus) {

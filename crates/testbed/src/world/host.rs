@@ -230,6 +230,11 @@ impl Installation for Seam {
         Ok(())
     }
 
+    fn remove_cdi(&self, file: &str) -> Result<(), String> {
+        self.world.edit(|state| state.host.cdi.remove(file));
+        Ok(())
+    }
+
     fn machine_name(&self, _: &PluginSettings) -> Option<String> {
         None
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use gpuwright_kubelet::{Allocation, Allocator, Endpoint, Kubelet, KubeletError, ListedDevice};
+use gpuwright_kubelet::{Allocation, Allocator, Endpoint, Kubelet, KubeletError, ListedDevice, Preparer};
 use gpuwright_model::{DeviceId, PodName, ResourceName};
 use tokio::time::{Instant, sleep};
 
@@ -157,6 +157,14 @@ impl Kubelet for Seam {
             () = follow => {}
         }
         down()
+    }
+
+    async fn serve_claims(&self, preparer: Arc<dyn Preparer>) -> KubeletError {
+        self.world.until(|state| state.kubelet.up_since).await;
+        self.world.lag(1..=1000).await;
+        preparer.note_registration(Ok(()));
+        self.world.edit(|state| state.dra.preparer = Some((self.life, preparer)));
+        std::future::pending().await
     }
 
     async fn allocatable(&self) -> Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>, KubeletError> {
@@ -319,7 +327,7 @@ async fn allocate(world: &Shared, pod: &str, resource: ResourceName) -> Result<(
     })
 }
 
-async fn run_pod(world: Arc<Shared>, name: String) {
+pub(super) async fn run_pod(world: Arc<Shared>, name: String) {
     world.lag(600..=2200).await;
     let started = world.edit(|state| {
         let pod = state.pods.get_mut(&name).filter(|pod| pod.stage == PodStage::Admitted)?;

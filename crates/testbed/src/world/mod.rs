@@ -2,6 +2,7 @@
 
 mod api;
 mod controls;
+mod dra;
 mod host;
 mod kubelet;
 mod promises;
@@ -11,11 +12,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+pub use dra::first_fit;
 use gpuwright_agent::{Duty, NodeView, Seams, Settings};
 use gpuwright_formats::Source;
 use gpuwright_formats::mig::{ConfigFile, MigConfigs};
 use gpuwright_model::DeviceId;
-use gpuwright_sim::{Machine, SimGpus, Simulator, parse_spec};
+use gpuwright_sim::{Machine, Simulator, parse_spec};
 pub(crate) use promises::IMPOSSIBLE;
 use state::{Life, Seam, Shared, State};
 pub use state::{PodSpec, PodStage};
@@ -75,6 +77,7 @@ impl World {
             node: NodeView::default(),
             pods: Default::default(),
             layouts: Default::default(),
+            dra: Default::default(),
             portrait: Default::default(),
             api_is_up: true,
             writes: 0,
@@ -124,11 +127,7 @@ impl World {
                 state.lives
             })
         })?;
-        let seam = Arc::new(Seam {
-            world: self.0.clone(),
-            life,
-            gpus: SimGpus::new(self.0.simulator.clone(), host::DRIVER_DEADLINE),
-        });
+        let seam = Seam::new(&self.0, life);
         let duty =
             if self.0.setup.as_manager { Duty::MigManager(seam.clone()) } else { Duty::Agent(seam.clone()) };
         let (gpus, cluster, store, services) = (seam.clone(), seam.clone(), seam.clone(), seam.clone());

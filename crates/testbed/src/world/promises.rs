@@ -30,6 +30,8 @@ pub(super) struct Promises {
     kubelet_restarted: Option<Instant>,
     /// The GPUs that have differed from a wish since the last true `success`.
     changeable: BTreeSet<GpuUuid>,
+    /// Those that a layout has left to their claims.
+    on_demand: BTreeSet<GpuUuid>,
 }
 
 impl Promises {
@@ -112,6 +114,11 @@ impl Shared {
 
     /// Call this after each change to the label or the configs.
     pub fn note_wish(&self, state: &mut State) {
+        let terms = self.layout_intent(state).and_then(|intent| intent.terms).unwrap_or_default();
+        state
+            .promises
+            .on_demand
+            .extend(terms.into_iter().filter(|(_, it)| it.outlet.is_on_demand()).map(|(gpu, _)| gpu));
         let deviating = self.deviating(state);
         state.promises.changeable.extend(deviating.into_iter().flatten());
     }
@@ -144,7 +151,7 @@ impl Shared {
             state.promises.broken(format!("a held device was disturbed: {call} under pod {name}"));
         }
         self.note_wish(state);
-        if !state.promises.changeable.contains(uuid) {
+        if !state.promises.changeable.contains(uuid) && !state.promises.on_demand.contains(uuid) {
             state
                 .promises
                 .broken(format!("a GPU that needed no change was changed: {call} on GPU {}", gpu.index));

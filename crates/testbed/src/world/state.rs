@@ -32,6 +32,8 @@ pub struct PodSpec {
     pub in_init_container: bool,
     /// A disruption budget forbids evicting it, or a finalizer keeps it.
     pub protected: bool,
+    /// Of its own name.
+    pub has_claim: bool,
     pub app: Option<String>,
     /// The node label by which its DaemonSet is scheduled.
     pub daemon_selector: Option<String>,
@@ -54,6 +56,8 @@ pub(super) struct Pod {
     pub stage: PodStage,
     pub device: Option<DeviceId>,
     pub deleting: bool,
+    /// It was deleted by force, and only the kubelet knows of it.
+    pub is_unlisted: bool,
     /// Whether it was bound at a time when no agent could have protected it.
     pub excused: bool,
 }
@@ -88,6 +92,7 @@ pub(super) struct State {
     pub pods: BTreeMap<String, Pod>,
     pub layouts: BTreeMap<String, watch::Sender<LayoutReading>>,
     pub portrait: NodeStatus,
+    pub dra: super::dra::Dra,
     pub api_is_up: bool,
     pub writes: u64,
     pub events: Vec<Condition>,
@@ -120,15 +125,23 @@ impl State {
             deleting: pod.deleting,
             requests: pod.resource().into_iter().collect(),
             containers: Vec::new(),
+            claims: pod.spec.has_claim.then(|| name.clone()).into_iter().collect(),
             hints: BTreeMap::new(),
             app: pod.spec.app.clone(),
             daemon_selectors: pod.spec.daemon_selector.iter().cloned().collect::<BTreeSet<_>>(),
         };
-        self.pods.iter().filter(|(_, pod)| pod.stage != PodStage::Unscheduled).map(view).collect()
+        self.pods
+            .iter()
+            .filter(|(_, pod)| pod.stage != PodStage::Unscheduled && !pod.is_unlisted)
+            .map(view)
+            .collect()
     }
 
     pub fn add_pod(&mut self, name: &str, spec: PodSpec, stage: PodStage) {
-        self.pods.insert(name.to_owned(), Pod { spec, stage, device: None, deleting: false, excused: false });
+        self.pods.insert(
+            name.to_owned(),
+            Pod { spec, stage, device: None, deleting: false, is_unlisted: false, excused: false },
+        );
     }
 
     pub fn kill_agent(&mut self) {
@@ -198,6 +211,14 @@ pub(super) struct Seam {
 }
 
 impl Seam {
+    pub fn new(world: &Arc<Shared>, life: u64) -> Arc<Self> {
+        Arc::new(Self {
+            world: world.clone(),
+            life,
+            gpus: SimGpus::new(world.simulator.clone(), super::host::DRIVER_DEADLINE),
+        })
+    }
+
     /// Comes before every call, and is where SIGKILL strikes.
     pub async fn step(&self) {
         let (is_alive, is_due) = self.world.peek(|state| {

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod changes;
+mod claims;
 mod configs;
 mod features;
 mod health;
@@ -11,6 +12,7 @@ mod jobs;
 mod manager;
 mod modes;
 mod passthrough;
+mod placements;
 mod roles;
 mod sharing;
 

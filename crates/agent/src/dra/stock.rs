@@ -1,0 +1,33 @@
+//! What goes into the slices. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpuwright_model::{GpuUuid, Inventory, Part, ResourceName};
+use gpuwright_planner::dra::{Shelf, Ware, assortment, dra_resources, foreign_slots};
+
+use super::{Book, Tenure};
+use crate::health::Health;
+
+/// Those of the GPUs that DRA has, and is to keep on the same terms.
+pub(crate) fn shelves<'a>(
+    book: &Book,
+    wished: &BTreeMap<GpuUuid, Tenure>,
+    inventory: &'a Inventory,
+    health: &Health,
+) -> Vec<Shelf<'a>> {
+    let shelf = |gpu: &'a gpuwright_model::Gpu| {
+        let outlet = book.gpus.get(&gpu.uuid).filter(|tenure| wished.get(&gpu.uuid) == Some(tenure))?.outlet;
+        let ware = |part: Option<Part>| Ware { taint: health.taint(gpu, part.as_ref()), part };
+        let beside = outlet.is_on_demand().then(|| foreign_slots(gpu, &book.made_on(&gpu.uuid)));
+        Some(Shelf { gpu, wares: assortment(gpu, outlet).into_iter().map(ware).collect(), beside })
+    };
+    inventory.gpus.iter().filter_map(shelf).collect()
+}
+
+pub(crate) fn offered_names(book: &Book, inventory: &Inventory) -> BTreeSet<ResourceName> {
+    let all = book
+        .gpus
+        .iter()
+        .filter_map(|(gpu, it)| Some(dra_resources(inventory.gpu(gpu)?, it.outlet, &it.role)));
+    all.flatten().collect()
+}

@@ -1,0 +1,160 @@
+//! DRA under the stock scheduler and a real kubelet.
+
+use std::process::Command;
+
+use gpuwright_testbed::claims::{self, GATES, follow};
+use serde_json::Value;
+
+use super::roles::says;
+use super::*;
+
+/// Each container says which devices NVML shows it. The image has only busybox, so the program comes from the node.
+fn pod(name: &str, containers: &[&str], resources: &Value, claim: Option<&str>) -> Value {
+    let paths =
+        ["/list".to_owned(), "/lib64".to_owned(), format!("/lib/{}-linux-gnu", std::env::consts::ARCH)];
+    let volumes =
+        (0..).zip(&paths).map(|(name, path)| json!({"name": format!("v{name}"), "hostPath": {"path": path}}));
+    let mounts: Value = (0..)
+        .zip(&paths)
+        .map(|(name, path)| json!({"name": format!("v{name}"), "mountPath": path, "readOnly": true}))
+        .collect();
+    let command = ["sh", "-c", "trap exit TERM; echo $(/list); sleep inf & wait"];
+    let containers = containers.iter().map(|name| {
+        json!({"name": name, "image": "localhost/busybox:1", "command": command, "volumeMounts": mounts, "resources": resources})
+    });
+    let claims = claim.map(|name| [json!({"name": "gpu", "resourceClaimTemplateName": name})]);
+    let spec = json!({"containers": containers.collect::<Value>(), "volumes": volumes.collect::<Value>(), "resourceClaims": claims});
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+}
+
+async fn claim(cluster: &Cluster, name: &str, containers: &[&str], devices: Value) -> Result<()> {
+    let template = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": {"name": name}, "spec": {"spec": {"devices": devices}}});
+    let pod = pod(name, containers, &json!({"claims": [{"name": "gpu"}]}), Some(name));
+    cluster.apply(&format!("{template}\n{pod}")).await
+}
+
+async fn seen(cluster: &Cluster, pod: &str, container: &str) -> Result<String> {
+    cluster.until_started(pod).await?;
+    let line = format!("logs {pod} -c {container}");
+    cluster
+        .until("its output", async || Ok(cluster.kubectl(&line).await?.lines().next().map(str::to_owned)))
+        .await
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn unchanged_pods_take_turns_on_one_gpu_nvidias_claims_run_and_mishaps_leak_nothing() -> Result<()> {
+    Cluster::with_gates(
+        Path::new(env!("CARGO_BIN_EXE_gpuwright")),
+        "h100-sxm-80gb:2",
+        GATES,
+        async |cluster| {
+            cluster.lay_out_driver(&library()).await?;
+            let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/list_devices.c");
+            assert!(
+                Command::new("cc").arg(source).arg("-o").arg(cluster.path("node-1/list")).status()?.success()
+            );
+            let (_operator, agent) = (cluster.add_operator().await?, cluster.start_on_nvml(&[])?);
+            // The kubelet has known these names from the device plugin.
+            follow(cluster, "{select: {index: [0]}, mig: {1g.10gb: 1}}").await?;
+            follow(cluster, "{select: {index: [0]}, migOnDemand: true}, {dra: true}").await?;
+            let [first, second] =
+                cluster.machine(|machine| [0, 1].map(|index| machine.gpus[index].uuid.clone()));
+
+            let ask = async |name: &str, profile: &str| {
+                cluster
+                    .apply(
+                        &pod(
+                            name,
+                            &["c"],
+                            &json!({"limits": {format!("nvidia.com/mig-{profile}"): 1}}),
+                            None,
+                        )
+                        .to_string(),
+                    )
+                    .await
+            };
+            let has_only_its_slice = async |name: &str, profile: &str| {
+                let said = seen(cluster, name, "c").await?;
+                let parts = cluster
+                    .machine(|machine| machine.describe(gpuwright_model::GpuIndex(0)))
+                    .unwrap()
+                    .mig_devices();
+                let own = parts
+                    .into_iter()
+                    .find(|part| part.profile.to_string() == profile)
+                    .and_then(|part| part.uuid);
+                assert_eq!(said, format!("{first} {}", own.unwrap()));
+                anyhow::Ok(())
+            };
+            for (name, profile) in [("small", "1g.10gb"), ("medium", "3g.40gb")] {
+                ask(name, profile).await?;
+                has_only_its_slice(name, profile).await?;
+            }
+            ask("large", "7g.80gb").await?;
+            says(
+                cluster,
+                "status",
+                true,
+                &["on-demand", "1g.10gb at 6  default/small, claim default/small-"],
+            )
+            .await?;
+            cluster.kubectl("delete pods small medium").await?;
+            has_only_its_slice("large", "7g.80gb").await?;
+            cluster.kubectl("delete pod large --wait=false").await?;
+
+            let gpu = json!([{"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}]);
+            let config = |strategy: &str| {
+                let parameters = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": {"strategy": strategy}});
+                json!({"requests": gpu, "config": [{"opaque": {"driver": "gpu.nvidia.com", "parameters": parameters}}]})
+            };
+            claim(cluster, "mps", &["c"], config("MPS")).await?;
+            let mig = |name: &str, profile: &str| {
+                let selectors = [
+                    json!({"cel": {"expression": format!("device.attributes['gpu.nvidia.com'].profile == '{profile}'")}}),
+                ];
+                json!({"name": name, "exactly": {"deviceClassName": "mig.nvidia.com", "selectors": selectors}})
+            };
+            let constraints = [json!({"matchAttribute": "gpu.nvidia.com/parentUUID"})];
+            let requests =
+                [mig("a", "1g.10gb"), mig("b", "1g.10gb"), mig("c", "2g.20gb"), mig("d", "3g.40gb")];
+            claim(cluster, "several", &["c"], json!({"requests": requests, "constraints": constraints}))
+                .await?;
+            assert_eq!(seen(cluster, "several", "c").await?.matches("MIG-").count(), 4);
+            let refusal = async || {
+                cluster.hurry_pods().await?;
+                Ok(cluster.kubectl("events --for pod/mps").await?.contains("only TimeSlicing").then_some(()))
+            };
+            cluster.until("the reason in the pod's events", refusal).await?;
+            cluster.kubectl("delete pods mps several --wait=false").await?;
+            claim(cluster, "shared", &["one", "two"], config("TimeSlicing")).await?;
+            for container in ["one", "two"] {
+                assert_eq!(seen(cluster, "shared", container).await?, second.as_str());
+            }
+            says(cluster, "doctor", true, &["0 problems, 0 warnings"]).await?;
+
+            cluster.machine(|machine| {
+                machine.xids.push(gpuwright_sim::Xid {
+                    gpu: gpuwright_model::GpuIndex(1),
+                    code: 94,
+                    instance: None,
+                })
+            });
+            let taints = "get resourceslices -o jsonpath={.items[*].spec.devices[*].taints[*].value}";
+            cluster
+                .until("the taint", async || Ok((cluster.kubectl(taints).await? == "94").then_some(())))
+                .await?;
+            cluster.kubectl("delete pod shared").await?;
+            follow(cluster, "{select: {index: [0]}, migOnDemand: true}, {hidden: true}").await?;
+            follow(cluster, "{}").await?;
+            assert_eq!(cluster.kubectl("get resourceslices -o name").await?, "");
+
+            agent.terminate().await?;
+            let agent = cluster.start_agent(&[])?;
+            follow(cluster, "{migOnDemand: true}").await?;
+            let churn = claims::churn(cluster, agent, 16, 1).await?;
+            assert!(churn.done > 8 && churn.kills > 0 && churn.kubelet_restarts > 0, "{churn:?}");
+            Ok(())
+        },
+    )
+}

@@ -1,0 +1,221 @@
+//! ResourceSlices, with the attributes and capacities of NVIDIA's driver.
+
+use std::collections::BTreeMap;
+
+use gpuwright_model::{DRA_DRIVER, DeviceId, DraFeatures, Gpu, Inventory, Part, Profile, Slot};
+use serde_json::{Map, Value, json};
+
+use super::{device_name, plain};
+use crate::fit::check_exact;
+use crate::geometry::{SUPPLIES, cost, supply};
+
+/// The lower of the limits for devices, and the one for counter sets.
+const MOST_DEVICES: usize = 64;
+const MOST_COUNTER_SETS: usize = 8;
+
+/// By `NVML_BRAND_*`.
+const BRANDS: [&str; 18] = [
+    "Unknown",
+    "Quadro",
+    "Tesla",
+    "NVS",
+    "Grid",
+    "GeForce",
+    "Titan",
+    "NvidiaVApps",
+    "NvidiaVPC",
+    "NvidiaVCS",
+    "NvidiaVWS",
+    "NvidiaCloudGaming",
+    "QuadroRTX",
+    "NvidiaRTX",
+    "Nvidia",
+    "GeForceRTX",
+    "TitanRTX",
+    "Unknown",
+];
+
+pub struct Shelf<'a> {
+    pub gpu: &'a Gpu,
+    pub wares: Vec<Ware>,
+    /// If the wares overlap, the instances that are someone else's.
+    pub beside: Option<Vec<Slot>>,
+}
+
+pub struct Ware {
+    /// `None` for the whole GPU.
+    pub part: Option<Part>,
+    pub taint: Option<Taint>,
+}
+
+/// Why no new claim should get a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Taint {
+    Xid(u32),
+    Fault,
+    Cordon,
+}
+
+type Counters = BTreeMap<String, u64>;
+
+/// One counter for each of the planner's own rules, so that the scheduler allocates exactly what can be cut.
+fn consumption(profile: &Profile, part: &Part) -> Counters {
+    let units = (part.placement.start..part.placement.end()).map(|unit| (format!("memory-slice-{unit}"), 1));
+    let supplies = SUPPLIES.iter().zip(cost(profile)).map(|(name, amount)| (plain(name), amount));
+    units
+        .chain(supplies)
+        .chain(limit(profile).map(|(name, _)| (name, 1)))
+        .filter(|(_, amount)| *amount > 0)
+        .collect()
+}
+
+fn limit(profile: &Profile) -> Option<(String, u64)> {
+    (profile.placements.len() > profile.max_instances as usize)
+        .then(|| (format!("instances-{}", plain(&profile.name.to_string())), profile.max_instances.into()))
+}
+
+fn profile_of<'a>(gpu: &'a Gpu, part: &Part) -> Option<&'a Profile> {
+    gpu.profiles().iter().find(|profile| profile.name == part.profile.instance())
+}
+
+fn counters(gpu: &Gpu, foreign: &[Slot]) -> Counters {
+    let supply = supply(gpu.profiles());
+    let units = (0..supply[1]).map(|unit| (format!("memory-slice-{unit}"), 1));
+    let supplies = SUPPLIES
+        .iter()
+        .zip(supply)
+        .map(|(name, amount)| (plain(name), amount))
+        .filter(|(_, amount)| *amount > 0);
+    let mut all: Counters = units.chain(supplies).chain(gpu.profiles().iter().filter_map(limit)).collect();
+    let parts = foreign.iter().map(|slot| Part::filling(&slot.profile, slot.placement));
+    for (name, amount) in parts.filter_map(|part| Some(consumption(profile_of(gpu, &part)?, &part))).flatten()
+    {
+        all.entry(name).and_modify(|left| *left = left.saturating_sub(amount));
+    }
+    all
+}
+
+fn quantities(counters: Counters) -> Value {
+    counters.into_iter().map(|(name, amount)| (name, json!({"value": amount.to_string()}))).collect()
+}
+
+/// In the form in which the API server would give it back.
+fn mebibytes(mib: u64) -> Value {
+    json!({"value": if mib == 0 { "0".to_owned() } else if mib.is_multiple_of(1024) { format!("{}Gi", mib / 1024) } else { format!("{mib}Mi") }})
+}
+
+fn attributes(
+    inventory: &Inventory,
+    gpu: &Gpu,
+    part: Option<&Part>,
+    uuid: Option<DeviceId>,
+) -> Map<String, Value> {
+    let text = |text: &str| json!({"string": text[..text.floor_char_boundary(64)]});
+    let version = |[major, minor, patch]: [u32; 3]| json!({"version": format!("{major}.{minor}.{patch}")});
+    let mut driver = inventory.driver_version.split('.').map(|number| number.parse().unwrap_or(0));
+    let capitalised = |word: &str| word[..1].to_uppercase() + &word[1..];
+    let architecture: Vec<_> =
+        crate::labels::family(gpu.compute_capability).split('-').map(capitalised).collect();
+    let all = [
+        ("type", Some(text(if part.is_some() { "mig" } else { "gpu" }))),
+        ("uuid", uuid.map(|uuid| text(uuid.as_str()))),
+        ("profile", part.map(|part| text(&part.profile.to_string()))),
+        ("parentUUID", part.map(|_| text(gpu.uuid.as_str()))),
+        ("productName", Some(text(&gpu.product))),
+        ("brand", Some(text(gpu.brand.and_then(|brand| BRANDS.get(brand as usize)).unwrap_or(&BRANDS[0])))),
+        ("architecture", Some(text(&architecture.join(" ")))),
+        ("cudaComputeCapability", Some(version([gpu.compute_capability.0, gpu.compute_capability.1, 0]))),
+        ("driverVersion", Some(version(std::array::from_fn(|_| driver.next().unwrap_or(0))))),
+        ("cudaDriverVersion", inventory.cuda_version.map(|(major, minor)| version([major, minor, 0]))),
+        ("resource.kubernetes.io/pciBusID", Some(text(gpu.pci_address.as_str()))),
+        ("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref().map(text)),
+        ("resource.kubernetes.io/numaNode", gpu.numa_node.map(|node| json!({"int": node}))),
+    ];
+    all.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
+}
+
+fn capacity(gpu: &Gpu, part: Option<&Part>, is_fixed: bool) -> Map<String, Value> {
+    let Some((part, profile)) = part.and_then(|part| Some((part, profile_of(gpu, part)?))) else {
+        return gpu.memory_mib.map(|mib| ("memory".to_owned(), mebibytes(mib))).into_iter().collect();
+    };
+    let counts = [
+        (
+            "multiprocessors",
+            profile.multiprocessors.saturating_mul(part.profile.compute) / part.profile.slices.max(1),
+        ),
+        ("copyEngines", profile.engines.copy),
+        ("decoders", profile.engines.decoders),
+        ("encoders", profile.engines.encoders),
+        ("jpegEngines", profile.engines.jpeg),
+        ("ofaEngines", profile.engines.ofa),
+    ];
+    let units = (part.placement.start..part.placement.end())
+        .filter(|_| is_fixed)
+        .map(|unit| (format!("memorySlice{unit}"), 1));
+    let counts = counts.into_iter().map(|(name, count)| (name.to_owned(), count)).chain(units);
+    let counts = counts.map(|(name, count)| (name, json!({"value": count.to_string()})));
+    counts.chain([("memory".to_owned(), mebibytes(profile.memory_mib))]).collect()
+}
+
+impl Shelf<'_> {
+    fn counter_set(&self) -> String {
+        format!("gpu-{}-counter-set", self.gpu.minor)
+    }
+
+    /// Where there are no taints a device is withdrawn. The scheduler then forgets what it consumes, so its rivals go too.
+    fn devices(&self, inventory: &Inventory, features: DraFeatures) -> Vec<Value> {
+        let (gpu, has_taint) = (self.gpu, self.wares.iter().any(|ware| ware.taint.is_some()));
+        let is_offered = |ware: &&Ware| match (&self.beside, &ware.part) {
+            (None, _) => features.taints || ware.taint.is_none(),
+            (Some(_), _) if !features.counters || (has_taint && !features.taints) => false,
+            (Some(foreign), None) => foreign.is_empty(),
+            (Some(foreign), Some(part)) => {
+                check_exact(gpu.profiles(), &[&foreign[..], &[part.slot()]].concat()).is_ok()
+            }
+        };
+        let device = |Ware { part, taint }: &Ware| {
+            let (part, is_fixed) = (part.as_ref(), self.beside.is_none());
+            let uuid = part.map_or(Some(gpu.uuid.device()), |_| gpu.device_of(part).filter(|_| is_fixed));
+            let mut device =
+                json!({"name": device_name(gpu, part), "attributes": attributes(inventory, gpu, part, uuid)});
+            Some(capacity(gpu, part, is_fixed))
+                .filter(|all| !all.is_empty())
+                .into_iter()
+                .for_each(|all| device["capacity"] = all.into());
+            if !is_fixed {
+                let own = part.and_then(|part| Some(consumption(profile_of(gpu, part)?, part)));
+                let used = quantities(own.unwrap_or_else(|| counters(gpu, &[])));
+                device["consumesCounters"] = json!([{"counterSet": self.counter_set(), "counters": used}]);
+            }
+            if let Some(taint) = taint {
+                device["taints"] = json!([match taint {
+                    Taint::Xid(code) =>
+                        json!({"key": "gpu.nvidia.com/xid", "value": code.to_string(), "effect": "NoSchedule"}),
+                    Taint::Fault => json!({"key": "gpuwright.dev/fault", "effect": "NoSchedule"}),
+                    Taint::Cordon => json!({"key": "gpuwright.dev/cordon", "effect": "NoSchedule"}),
+                }]);
+            }
+            device
+        };
+        self.wares.iter().filter(is_offered).map(device).collect()
+    }
+}
+
+/// The specs of a node's slices, without their node and pool.
+pub fn slices(inventory: &Inventory, shelves: &[Shelf], features: DraFeatures) -> Vec<Value> {
+    let (mut slices, mut sets) = (Vec::new(), Vec::new());
+    for shelf in shelves {
+        let devices = shelf.devices(inventory, features);
+        let set = shelf.beside.as_ref().filter(|_| !devices.is_empty());
+        match set.map(|foreign| json!({"name": shelf.counter_set(), "counters": quantities(counters(shelf.gpu, foreign))})) {
+            Some(set) if !features.counters_apart => slices.push(json!({"sharedCounters": [set], "devices": devices})),
+            set => {
+                sets.extend(set);
+                slices.extend(devices.chunks(MOST_DEVICES).map(|devices| json!({"devices": devices})));
+            }
+        }
+    }
+    slices.extend(sets.chunks(MOST_COUNTER_SETS).map(|sets| json!({"sharedCounters": sets})));
+    slices.iter_mut().for_each(|slice| slice["driver"] = json!(DRA_DRIVER));
+    slices
+}

@@ -1,0 +1,173 @@
+//! DRA on the real cluster: a stream of claims among mishaps, and what cutting on demand costs a pod.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use gpuwright_api::{LAYOUT_LABEL, Reason};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use crate::{Cluster, Running, Stage, layouts};
+
+pub const GATES: &str = "DRAPartitionableDevices=true,DRAExtendedResource=true,DRADeviceTaints=true";
+pub const GPUS: &str = "h100-sxm-80gb:2";
+
+/// Runs for a moment, and fails if its device is ever missing from the machine.
+const WORK: &str = r#"id=$(env | sed -n 's/^GPUWRIGHT_SIM_DEVICES_.*=//p'); for i in 1 2 3 4 5; do grep -q "${id:?}" /sim/machine.json || exit 42; sleep 0.1; done"#;
+const KINDS: [&str; 6] = ["1g.10gb", "1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb", "7g.80gb"];
+const AT_ONCE: usize = 6;
+
+impl Cluster {
+    /// For the DeviceClasses. Programs that start afterwards run as the agent again.
+    pub async fn add_operator(&self) -> Result<Running> {
+        let agents = std::fs::read(self.path("agent.kubeconfig"))?;
+        self.prepare_for_operator().await?;
+        let own = self.path("operator.kubeconfig");
+        std::fs::rename(self.path("agent.kubeconfig"), &own)?;
+        std::fs::write(self.path("agent.kubeconfig"), agents)?;
+        self.start("gpuwright", &["operator"], &[("KUBECONFIG", &own.to_string_lossy())])
+    }
+
+    /// The pods as they are. One whose claim could not be prepared is tried again only after a minute, or when it
+    /// changes, so those that are pending are changed.
+    pub async fn hurry_pods(&self) -> Result<Vec<Pod>> {
+        let pods = self.pods().list(&ListParams::default()).await?.items;
+        let tick = std::time::UNIX_EPOCH.elapsed()?.as_secs().to_string();
+        let is_late = |pod: &&Pod| phase(pod) == "Pending" && pod.annotations().get("hurry") != Some(&tick);
+        for pod in pods
+            .iter()
+            .filter(is_late)
+            .filter(|pod| pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_some()))
+        {
+            let patch = Patch::Merge(json!({"metadata": {"annotations": {"hurry": tick}}}));
+            drop(self.pods().patch(&pod.name_any(), &PatchParams::default(), &patch).await);
+        }
+        Ok(pods)
+    }
+
+    pub async fn until_started(&self, name: &str) -> Result<()> {
+        let has_started = |pod: &Pod| pod.name_any() == name && phase(pod) != "Pending";
+        self.until(&format!("pod {name} to start"), async || {
+            Ok(self.hurry_pods().await?.iter().any(has_started).then_some(()))
+        })
+        .await
+    }
+}
+
+fn phase(pod: &Pod) -> &str {
+    pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
+}
+
+pub async fn follow(cluster: &Cluster, entries: &str) -> Result<()> {
+    cluster.set_layout("claims", &format!("{{maxUnavailable: 1, gpus: [{entries}]}}")).await?;
+    cluster.label(LAYOUT_LABEL, Some("claims")).await?;
+    let (is_reached, said) = cluster.command("status --wait --timeout 90s").await?;
+    ensure!(is_reached, "{said}");
+    Ok(())
+}
+
+#[derive(Debug, Default)]
+pub struct Churn {
+    pub done: usize,
+    pub forced: usize,
+    pub kills: usize,
+    pub kubelet_restarts: usize,
+}
+
+/// Fails if a pod loses its device, or an instance or a CDI spec is left. The simulated driver refuses any overlap,
+/// which would leave a pod that never starts. The layout has to be `migOnDemand`.
+pub async fn churn(cluster: &Cluster, mut agent: Running, claims: usize, seed: u64) -> Result<Churn> {
+    let (mut random, mut churn, mut fates) = (fastrand::Rng::with_seed(seed), Churn::default(), Vec::new());
+    let reap = async |most: usize, churn: &mut Churn| {
+        let ask = async || {
+            let pods = cluster.hurry_pods().await?;
+            for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+                ensure!(phase(pod) != "Failed", "pod {} failed: {:?}", pod.name_any(), pod.status);
+                if phase(pod) == "Succeeded" {
+                    churn.done += 1;
+                    cluster.delete_pod(&pod.name_any()).await?;
+                }
+            }
+            sleep(Duration::from_millis(100)).await;
+            Ok((pods.len() <= most).then_some(()))
+        };
+        cluster.until("pods to end", ask).await
+    };
+    for number in 0..claims {
+        reap(AT_ONCE - 1, &mut churn).await?;
+        let resource = format!("nvidia.com/mig-{}", KINDS[random.usize(..KINDS.len())]);
+        cluster.create_job(&format!("job-{number}"), &resource, WORK).await?;
+        if fates.is_empty() {
+            fates.extend(0..16);
+            random.shuffle(&mut fates);
+        }
+        sleep(Duration::from_millis(random.u64(..300))).await;
+        match fates.pop() {
+            Some(0..3) => {
+                let victim = random.choice(cluster.hurry_pods().await?).context("there is no pod")?;
+                churn.forced += usize::from(
+                    cluster
+                        .pods()
+                        .delete(&victim.name_any(), &DeleteParams::default().grace_period(0))
+                        .await
+                        .is_ok(),
+                );
+            }
+            Some(3..5) => {
+                agent.kill().await?;
+                (agent, churn.kills) = (cluster.start_agent(&[])?, churn.kills + 1);
+            }
+            Some(5) => {
+                cluster.restart_kubelet().await?;
+                churn.kubelet_restarts += 1;
+            }
+            _ => {}
+        }
+    }
+    reap(0, &mut churn).await?;
+    let is_clean = || {
+        let specs = std::fs::read_dir(cluster.path("node-1/etc/cdi")).into_iter().flatten().flatten();
+        specs.filter(|spec| spec.file_name().to_string_lossy().ends_with(".json")).count() == 0
+            && cluster.machine(layouts).iter().all(|layout| layout == "no instances")
+    };
+    cluster.until("every instance to go", async || Ok(is_clean().then_some(()))).await?;
+    cluster.reports(Reason::Configured).await?;
+    Ok(churn)
+}
+
+/// The median times from creating a pod to its running, for a slice that exists and for one that is cut for it.
+pub async fn start_times(cluster: &Cluster, rounds: usize) -> Result<[Duration; 2]> {
+    follow(cluster, "{select: {index: [0]}, dra: true, mig: {3g.40gb: 1}}, {migOnDemand: true}").await?;
+    let on = |index: usize| {
+        format!(
+            "device.attributes['gpu.nvidia.com'].parentUUID == '{}'",
+            cluster.machine(|it| it.gpus[index].uuid.clone())
+        )
+    };
+    let mut times = [Vec::new(), Vec::new()];
+    for (round, index) in (0..rounds).flat_map(|round| [(round, 0), (round, 1)]) {
+        let (name, selectors) = (format!("pod-{round}-{index}"), [json!({"cel": {"expression": on(index)}})]);
+        let request = json!({"name": "r", "exactly": {"deviceClassName": "3g.40gb.mig.nvidia.com", "selectors": selectors}});
+        let claim = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}});
+        cluster.apply(&claim.to_string()).await?;
+        let container =
+            json!({"name": "c", "image": "localhost/busybox:1", "resources": {"claims": [{"name": "r"}]}});
+        let spec = json!({"containers": [container], "terminationGracePeriodSeconds": 1, "resourceClaims": [{"name": "r", "resourceClaimName": name}]});
+        // The kubelet looks at its containers once a second, so the starts are spread over that.
+        sleep(Duration::from_secs(1) * u32::try_from(round)? / u32::try_from(rounds)?).await;
+        let (pod, begun) =
+            (serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}))?, Instant::now());
+        cluster.pods().create(&Default::default(), &pod).await?;
+        cluster
+            .until("the pod", async || {
+                Ok((phase(&cluster.pods().get(&name).await?) == "Running").then_some(()))
+            })
+            .await?;
+        times[index].push(begun.elapsed());
+        cluster.kubectl(&format!("delete pod/{name} resourceclaim/{name}")).await?;
+    }
+    Ok(times.map(|mut all| all.select_nth_unstable(rounds / 2).1.to_owned()))
+}
