@@ -97,6 +97,9 @@ impl NodeView {
 
     /// What the API server makes of a change.
     pub fn apply(&mut self, change: &StatusChange) {
+        for counts in [&mut self.capacity, &mut self.allocatable] {
+            counts.retain(|name, _| !change.removed.contains(name));
+        }
         self.capacity.extend(change.capacity.clone());
         self.allocatable.extend(change.allocatable.clone());
         self.condition = change.condition.clone().or(self.condition.take());
@@ -141,6 +144,8 @@ pub struct Condition {
 pub struct StatusChange {
     pub capacity: Counts,
     pub allocatable: Counts,
+    /// From both.
+    pub removed: BTreeSet<ResourceName>,
     pub condition: Option<Condition>,
     pub health: Option<Condition>,
 }

@@ -96,7 +96,7 @@ impl Resource {
 
 #[derive(Default)]
 pub(crate) struct Ledger {
-    /// A resource is never removed: its registration lasts, with an empty list.
+    /// A resource stays, with an empty list, unless its name goes to DRA.
     pub resources: BTreeMap<ResourceName, Resource>,
     /// When a list last changed or a stream last opened, after which the kubelet needs a moment.
     pub stirred: Option<Instant>,

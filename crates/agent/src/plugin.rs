@@ -7,7 +7,7 @@ use std::time::Duration;
 use gpuwright_kubelet::{Allocator, Endpoint, Kubelet, KubeletError, ListedDevice};
 use gpuwright_model::{ContainerEdits, DeviceId, ResourceName};
 use tokio::sync::{Notify, watch};
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::ledger::Ledger;
@@ -77,13 +77,13 @@ pub(crate) struct Acknowledgement {
 pub(crate) struct Plugin {
     pub kubelet: Arc<dyn Kubelet>,
     shared: Arc<Shared>,
-    registered: BTreeSet<ResourceName>,
+    registered: BTreeMap<ResourceName, AbortHandle>,
     registrations: JoinSet<()>,
 }
 
 impl Plugin {
     pub fn new(kubelet: Arc<dyn Kubelet>) -> Self {
-        Self { kubelet, shared: Arc::default(), registered: BTreeSet::new(), registrations: JoinSet::new() }
+        Self { kubelet, shared: Arc::default(), registered: BTreeMap::new(), registrations: JoinSet::new() }
     }
 
     pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -103,19 +103,30 @@ impl Plugin {
         let mut ledger = lock(&self.shared.ledger);
         let before = self.registered.len();
         for (name, resource) in &ledger.resources {
-            if self.registered.insert(name.clone()) {
+            if !self.registered.contains_key(name) {
                 let task = stay_registered(
                     self.kubelet.clone(),
                     self.shared.clone(),
                     name.clone(),
                     resource.subscribe(),
                 );
-                self.registrations.spawn(task);
+                self.registered.insert(name.clone(), self.registrations.spawn(task));
             }
         }
         if self.registered.len() > before {
             ledger.stirred = Some(Instant::now());
         }
+    }
+
+    /// Ends the registration of a resource, if it has no devices.
+    pub fn give_up(&mut self, name: &ResourceName) {
+        let mut ledger = lock(&self.shared.ledger);
+        if ledger.resources.get(name).is_some_and(|resource| resource.capacity() == 0) {
+            ledger.resources.remove(name);
+            self.registered.remove(name).inspect(AbortHandle::abort);
+            lock(&self.shared.links).remove(name);
+        }
+        while self.registrations.try_join_next().is_some() {}
     }
 
     pub async fn close(&mut self) {
@@ -167,7 +178,7 @@ impl Plugin {
                         continue;
                     }
                     format!(
-                        "the kubelet has not taken our list of {name}; is another device plugin offering it?"
+                        "the kubelet has not taken our list of {name}; another device plugin may be offering it"
                     )
                 }
             };

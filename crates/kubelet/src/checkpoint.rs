@@ -37,6 +37,15 @@ struct Entry {
     devices: BTreeMap<String, Vec<DeviceId>>,
 }
 
+pub(crate) fn resources(bytes: &[u8]) -> serde_json::Result<BTreeSet<ResourceName>> {
+    Ok(serde_json::from_slice::<Checkpoint>(bytes)?
+        .data
+        .registered_devices
+        .unwrap_or_default()
+        .into_keys()
+        .collect())
+}
+
 /// The Healthy devices, as of the last list that the kubelet took.
 pub(crate) fn registered(bytes: &[u8]) -> serde_json::Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>> {
     let lists = serde_json::from_slice::<Checkpoint>(bytes)?.data.registered_devices.unwrap_or_default();

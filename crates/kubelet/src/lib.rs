@@ -49,6 +49,11 @@ pub trait Kubelet: Send + Sync {
     /// The allocations on disk, by pod UID. They are complete, but ended pods linger until the next write.
     async fn checkpoint(&self) -> Result<Vec<Allocation<String>>, KubeletError>;
 
+    /// The resources that it writes into the Node's status. One stays for five minutes after its plugin has gone.
+    fn remembered(&self) -> Result<BTreeSet<ResourceName>, KubeletError> {
+        Ok(BTreeSet::new())
+    }
+
     /// The socket names of NVIDIA's and KubeVirt's device plugins that are running.
     fn other_plugins(&self) -> Vec<String> {
         Vec::new()

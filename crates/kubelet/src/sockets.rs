@@ -210,6 +210,10 @@ impl Kubelet for KubeletSockets {
         self.read_checkpoint(checkpoint::parse)
     }
 
+    fn remembered(&self) -> Result<BTreeSet<ResourceName>, KubeletError> {
+        self.read_checkpoint(checkpoint::resources)
+    }
+
     fn other_plugins(&self) -> Vec<String> {
         let names = std::fs::read_dir(&self.device_plugins)
             .into_iter()

@@ -13,6 +13,7 @@ pub(crate) use book::{Book, Refusal, Tenure};
 pub(crate) use desk::{Call, Desk, Prepared};
 use gpuwright_kubelet::Kubelet;
 use gpuwright_model::{ClaimName, DeviceId, DraFeatures, GpuUuid};
+use gpuwright_planner::dra::Shelf;
 use serde_json::Value;
 pub(crate) use stock::{offered_names, shelves};
 use tokio::sync::watch;
@@ -53,6 +54,8 @@ pub(crate) struct Dra {
     pub withdrawn: BTreeMap<GpuUuid, Instant>,
     /// Since when each of these claims has had no pod.
     pub orphans: BTreeMap<String, Instant>,
+    /// What the slices were last made from. Making them costs more than the rest of a pass.
+    pub stocked: Option<(Vec<Shelf>, DraFeatures, String)>,
     _serving: JoinSet<()>,
 }
 
@@ -61,7 +64,7 @@ impl Dra {
         let (desk, mut _serving) = (Arc::new(Desk::new(api.clone())), JoinSet::new());
         _serving.spawn(desk.clone().serve(kubelet));
         let (specs, withdrawn, orphans) = Default::default();
-        Self { pool: api.pool(), api, desk, specs, withdrawn, orphans, _serving }
+        Self { pool: api.pool(), api, desk, specs, withdrawn, orphans, stocked: None, _serving }
     }
 
     /// Safe to cancel.

@@ -197,7 +197,12 @@ impl Cluster for Kubernetes {
 
     async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError> {
         let quantities = |counts: &Counts| {
-            counts.iter().map(|(name, count)| (name.to_string(), count.to_string())).collect::<Value>()
+            let removed = change.removed.iter().map(|name| (name.to_string(), None));
+            counts
+                .iter()
+                .map(|(name, count)| (name.to_string(), Some(count.to_string())))
+                .chain(removed)
+                .collect::<Value>()
         };
         let mut status =
             json!({"capacity": quantities(&change.capacity), "allocatable": quantities(&change.allocatable)});

@@ -264,6 +264,8 @@ impl Agent {
         self.start_moves(now, &seen);
         let of_dra = self.tend_dra(now).await;
         now.decision.findings.extend(of_dra);
+        let of_names = self.free_names(now).await;
+        now.decision.notes.extend(of_names);
         self.retire_outdated(now, &seen);
         let rebooting = self.reboot.wants_to_begin()
             && self.seal_node(now, &seen)

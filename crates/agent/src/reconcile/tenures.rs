@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{Agent, Assessment};
 use crate::dra::{Book, Dra, offered_names, shelves};
 use crate::report::{Finding, Report};
-use crate::{Duty, Phase, lock};
+use crate::{Duty, Phase, StatusChange, lock};
 
 /// For the scheduler to see that a device has gone, and to bind the pods that it had already chosen it for.
 const SCHEDULER_LAG: Duration = Duration::from_secs(2);
@@ -96,9 +96,10 @@ impl Agent {
                     book.gpus.insert(gpu.uuid.clone(), tenure.clone());
                     return None;
                 }
-                // Whatever else is in its way says so itself.
-                (is_listed && !is_claimed)
-                    .then(|| Finding::on(gpu.index, Reason::Changing, "it is leaving the device plugin"))
+                // Whatever else is in its way says so itself, but a change to a GPU that is cut on demand never does.
+                let is_changing = !is_at_rest || now.decision.plan.verdict(&gpu.uuid).change().is_some();
+                (!is_claimed && (is_listed || is_changing))
+                    .then(|| Finding::on(gpu.index, Reason::Changing, "it is going to DRA"))
             }
             (Some(tenure), wished) if wished != Some(tenure) => {
                 let withdrawn = self
@@ -194,17 +195,45 @@ impl Agent {
             return findings;
         }
         shelves.retain(|_| unregistered.is_none());
-        let listed: BTreeSet<_> = shelves.iter().map(|shelf| &shelf.gpu.uuid).collect();
-        dra.api.publish(gpuwright_planner::dra::slices(&now.inventory, &shelves, features));
+        let listed: BTreeSet<_> = shelves.iter().map(|shelf| shelf.gpu.uuid.clone()).collect();
+        let stock = (shelves, features, now.inventory.driver_version.clone());
+        if dra.stocked.as_ref() != Some(&stock) {
+            dra.api.publish(gpuwright_planner::dra::slices(&now.inventory, &stock.0, features));
+            dra.stocked = Some(stock);
+        }
         let pool = dra.pool.borrow_and_update().clone();
         dra.withdrawn.retain(|gpu, _| book.gpus.contains_key(gpu) && !listed.contains(gpu));
-        for gpu in book.gpus.keys().filter(|gpu| pool.is_current && !listed.contains(gpu)) {
+        for gpu in book.gpus.keys().filter(|gpu| pool.is_current && !listed.contains(*gpu)) {
             dra.withdrawn.entry(gpu.clone()).or_insert_with(Instant::now);
         }
         let lag = (!pool.is_current)
             .then(|| pool.problem.unwrap_or("The ResourceSlices are being written".to_owned()));
         findings.extend(lag.map(|text| Finding::new(Reason::WaitingForDra, text)));
         findings
+    }
+
+    /// The scheduler of Kubernetes 1.34 takes a name in the Node's status for a device plugin's, even at 0, and then
+    /// never turns to DRA for it. Returns a note about those that cannot be taken out yet.
+    pub(super) async fn free_names(&mut self, now: &Assessment) -> Option<String> {
+        let (dra, plugin, node) = (self.dra.as_ref()?, self.plugin.as_mut()?, now.node.as_ref()?);
+        let is_old = matches!(&dra.pool.borrow().features, Some(Ok(features)) if !features.counters_apart);
+        let mut names = offered_names(&self.journal.get().dra, &now.inventory);
+        names.retain(|name| {
+            !now.offer.resources.contains_key(name) && now.holds.claims().all(|(held, _)| held != name)
+        });
+        names.iter().for_each(|name| plugin.give_up(name));
+        names.retain(|name| node.allocatable.get(name) == Some(&0));
+        names.first()?;
+        let remembered = plugin.kubelet.remembered().ok()?;
+        let (waiting, removed): (BTreeSet<_>, _) =
+            names.into_iter().partition(|name| remembered.contains(name));
+        self.publisher.status(StatusChange { removed, ..StatusChange::default() }, None).await;
+        (is_old && !waiting.is_empty()).then(|| {
+            format!(
+                "Pods that ask for {} without a claim wait until the kubelet has forgotten the device plugin, which takes it five minutes",
+                join(waiting)
+            )
+        })
     }
 
     /// The operator keeps a DeviceClass for each of these labels.

@@ -150,8 +150,18 @@ pub fn examine(node: &KnownNode, plugins: &[String]) -> Vec<Finding> {
     if let Some(status) = &node.status {
         let is_new = |finding: &Finding| !status.message.contains(&finding.fix);
         found.extend(status.inventory().gpus.iter().filter_map(withheld_mig).filter(is_new));
-        let uses_cdi = status.plugin.as_ref().map(|plugin| plugin.uses_cdi);
-        found.extend(status.runtime.iter().flat_map(|setup| runtime(setup, uses_cdi, &node.runtime)));
+        // The plugin has its own way of handing devices over, and DRA has only CDI.
+        let has = |roles: [&str; 2]| status.gpus.iter().any(|gpu| roles.contains(&gpu.role.as_str()));
+        let plugins = status.plugin.as_ref().filter(|_| has(["whole", "mig"])).map(|plugin| plugin.uses_cdi);
+        for uses_cdi in [plugins, has(["dra", "on-demand"]).then_some(true)] {
+            let mut more = status
+                .runtime
+                .as_ref()
+                .map(|setup| runtime(setup, uses_cdi, &node.runtime))
+                .unwrap_or_default();
+            more.retain(|finding| found.iter().all(|earlier| earlier.cause != finding.cause));
+            found.extend(more);
+        }
     }
     found
 }

@@ -55,9 +55,12 @@ fn unchanged_pods_take_turns_on_one_gpu_nvidias_claims_run_and_mishaps_leak_noth
                 Command::new("cc").arg(source).arg("-o").arg(cluster.path("node-1/list")).status()?.success()
             );
             let (_operator, agent) = (cluster.add_operator().await?, cluster.start_on_nvml(&[])?);
-            // The kubelet has known these names from the device plugin.
-            follow(cluster, "{select: {index: [0]}, mig: {1g.10gb: 1}}").await?;
+            // As a device plugin leaves it.
+            let stale = r#"{"nvidia.com/mig-1g.10gb":"0"}"#;
+            cluster.kubectl(&format!(r#"patch node node-1 --subresource status -p {{"status":{{"capacity":{stale},"allocatable":{stale}}}}}"#)).await?;
+            follow(cluster, "{select: {index: [0]}, mig: {2g.20gb: 1}}, {hidden: true}").await?;
             follow(cluster, "{select: {index: [0]}, migOnDemand: true}, {dra: true}").await?;
+            expect(cluster, Reason::Configured, &["nvidia.com/mig-2g.20gb without a claim wait"]).await?;
             let [first, second] =
                 cluster.machine(|machine| [0, 1].map(|index| machine.gpus[index].uuid.clone()));
 
@@ -145,8 +148,7 @@ fn unchanged_pods_take_turns_on_one_gpu_nvidias_claims_run_and_mishaps_leak_noth
                 .until("the taint", async || Ok((cluster.kubectl(taints).await? == "94").then_some(())))
                 .await?;
             cluster.kubectl("delete pod shared").await?;
-            follow(cluster, "{select: {index: [0]}, migOnDemand: true}, {hidden: true}").await?;
-            follow(cluster, "{}").await?;
+            follow(cluster, "{hidden: true}").await?;
             assert_eq!(cluster.kubectl("get resourceslices -o name").await?, "");
 
             agent.terminate().await?;
@@ -157,4 +159,19 @@ fn unchanged_pods_take_turns_on_one_gpu_nvidias_claims_run_and_mishaps_leak_noth
             Ok(())
         },
     )
+}
+
+#[test]
+#[ignore = "needs the test cluster, and six minutes"]
+fn optional_a_name_of_the_device_plugins_is_served_on_demand_once_the_kubelet_has_forgotten_it() -> Result<()>
+{
+    Cluster::with_gates(Path::new(env!("CARGO_BIN_EXE_gpuwright")), "h100-sxm-80gb", GATES, async |cluster| {
+        let _programs = (cluster.add_operator().await?, cluster.start_agent(&[])?);
+        follow(cluster, "{mig: {1g.10gb: 1}}").await?;
+        follow(cluster, "{migOnDemand: true}").await?;
+        cluster.create_pod("small", "nvidia.com/mig-1g.10gb").await?;
+        cluster.kubectl("wait pod/small --for condition=PodScheduled --timeout 7m").await?;
+        cluster.until_started("small").await?;
+        cluster.device_of("small").await.map(drop)
+    })
 }

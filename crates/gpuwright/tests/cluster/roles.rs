@@ -252,7 +252,7 @@ fn the_doctor_names_a_missing_driver_a_display_mode_a_missing_key_a_wrong_folder
             .await?;
 
         cluster.kubectl("run agent --image localhost/busybox:1 --labels app=gpuwright-agent").await?;
-        says(cluster, "doctor -o json", false, &["The account default/default may not get nodes"])
+        says(cluster, "doctor -o json", false, &["The account default/default may not", "get nodes"])
             .await
             .map(drop)
     })

@@ -35,13 +35,15 @@ const BRANDS: [&str; 18] = [
     "Unknown",
 ];
 
-pub struct Shelf<'a> {
-    pub gpu: &'a Gpu,
+#[derive(Debug, PartialEq, Eq)]
+pub struct Shelf {
+    pub gpu: Gpu,
     pub wares: Vec<Ware>,
     /// If the wares overlap, the instances that are someone else's.
     pub beside: Option<Vec<Slot>>,
 }
 
+#[derive(Debug, PartialEq, Eq)]
 pub struct Ware {
     /// `None` for the whole GPU.
     pub part: Option<Part>,
@@ -157,14 +159,14 @@ fn capacity(gpu: &Gpu, part: Option<&Part>, is_fixed: bool) -> Map<String, Value
     counts.chain([("memory".to_owned(), mebibytes(profile.memory_mib))]).collect()
 }
 
-impl Shelf<'_> {
+impl Shelf {
     fn counter_set(&self) -> String {
         format!("gpu-{}-counter-set", self.gpu.minor)
     }
 
     /// Where there are no taints a device is withdrawn. The scheduler then forgets what it consumes, so its rivals go too.
     fn devices(&self, inventory: &Inventory, features: DraFeatures) -> Vec<Value> {
-        let (gpu, has_taint) = (self.gpu, self.wares.iter().any(|ware| ware.taint.is_some()));
+        let (gpu, has_taint) = (&self.gpu, self.wares.iter().any(|ware| ware.taint.is_some()));
         let is_offered = |ware: &&Ware| match (&self.beside, &ware.part) {
             (None, _) => features.taints || ware.taint.is_none(),
             (Some(_), _) if !features.counters || (has_taint && !features.taints) => false,
@@ -207,7 +209,7 @@ pub fn slices(inventory: &Inventory, shelves: &[Shelf], features: DraFeatures) -
     for shelf in shelves {
         let devices = shelf.devices(inventory, features);
         let set = shelf.beside.as_ref().filter(|_| !devices.is_empty());
-        match set.map(|foreign| json!({"name": shelf.counter_set(), "counters": quantities(counters(shelf.gpu, foreign))})) {
+        match set.map(|foreign| json!({"name": shelf.counter_set(), "counters": quantities(counters(&shelf.gpu, foreign))})) {
             Some(set) if !features.counters_apart => slices.push(json!({"sharedCounters": [set], "devices": devices})),
             set => {
                 sets.extend(set);

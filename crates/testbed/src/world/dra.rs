@@ -1,6 +1,6 @@
 //! Stand-ins for the scheduler's and the kubelet's parts in DRA. The scheduler knows only what the slices say.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,11 +19,21 @@ use super::{World, kubelet};
 pub(super) struct Dra {
     pub features: DraFeatures,
     pub slices: Vec<Value>,
+    unwritten: Option<Vec<Value>>,
+    /// The kinds that did not fit, until something is given back.
+    full: BTreeSet<String>,
     pub pool: watch::Sender<Pool>,
     /// With the agent's life.
     pub preparer: Option<(u64, Arc<dyn Preparer>)>,
     /// By the name of the claim, which is its pod's and its UID, the device as its slice had it.
     allocated: BTreeMap<String, Value>,
+}
+
+impl Dra {
+    fn release(&mut self, claim: &str) {
+        self.allocated.remove(claim);
+        self.full.clear();
+    }
 }
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
@@ -69,16 +79,22 @@ impl DraApi for Seam {
     }
 
     fn publish(&self, slices: Vec<Value>) {
-        let is_news = self.world.peek(|state| {
-            let (is_news, is_up) = (state.dra.slices != slices, state.api_is_up);
-            state.dra.pool.send_if_modified(|pool| {
-                std::mem::replace(&mut pool.is_current, is_up || !is_news) != pool.is_current
-            });
-            is_news && is_up
+        self.world.edit(|state| {
+            state.dra.unwritten = Some(slices).filter(|slices| *slices != state.dra.slices);
+            state.dra.pool.send_modify(|pool| pool.is_current = state.dra.unwritten.is_none());
         });
-        if is_news {
-            self.world.edit(|state| (state.dra.slices, state.writes) = (slices, state.writes + 1));
-        }
+        let (world, life) = (self.world.clone(), self.life);
+        tokio::spawn(async move {
+            world.lag(1..=20).await;
+            world.until(|state| state.api_is_up.then_some(())).await;
+            world.edit(|state| {
+                let is_alive = state.agent.as_ref().is_some_and(|agent| agent.number == life);
+                let Some(slices) = state.dra.unwritten.take_if(|_| is_alive) else { return };
+                (state.dra.slices, state.writes) = (slices, state.writes + 1);
+                state.dra.pool.send_modify(|pool| pool.is_current = true);
+                state.dra.full.clear();
+            });
+        });
     }
 
     async fn claim(&self, ClaimName { name, .. }: &ClaimName) -> Result<Value, ClusterError> {
@@ -131,7 +147,7 @@ impl World {
     /// The pod and its claim leave the API server at once, and its container ends some seconds later.
     pub fn force_delete_claim(&self, name: &str) {
         self.0.edit(|state| {
-            state.dra.allocated.remove(name);
+            state.dra.release(name);
             state.pods.get_mut(name).map(|pod| pod.is_unlisted = true)
         });
     }
@@ -139,9 +155,11 @@ impl World {
 
 async fn live(world: Arc<Shared>, name: String, kind: String, spec: PodSpec, is_forgotten: bool) {
     let allocate = |state: &mut State| {
-        let device =
-            first_fit(&state.dra.slices, &state.dra.allocated.values().collect::<Vec<_>>(), &kind)?.clone();
-        state.api_is_up.then(|| state.dra.allocated.insert(name.clone(), device))
+        let Dra { slices, allocated, full, .. } =
+            Some(&mut state.dra).filter(|dra| state.api_is_up && !dra.full.contains(&kind))?;
+        let device = first_fit(slices, &allocated.values().collect::<Vec<_>>(), &kind).cloned();
+        full.extend(device.is_none().then(|| kind.clone()));
+        Some(allocated.insert(name.clone(), device?))
     };
     world.until(allocate).await;
     world.lag(5..=300).await;
@@ -189,7 +207,8 @@ async fn live(world: Arc<Shared>, name: String, kind: String, spec: PodSpec, is_
         sleep(Duration::from_millis(500)).await;
     }
     world.edit(|state| {
-        (state.dra.allocated.remove(&name), state.host.log.push(format!("claim {name} has ended")))
+        state.dra.release(&name);
+        state.host.log.push(format!("claim {name} has ended"));
     });
 }
 

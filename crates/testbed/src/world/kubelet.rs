@@ -14,6 +14,8 @@ use super::Sabotage;
 use super::state::{PodStage, Seam, Shared, State, pod_name};
 
 const STATUS_PERIOD: Duration = Duration::from_secs(10);
+/// How long it keeps a resource whose plugin has gone.
+const GRACE: Duration = Duration::from_secs(300);
 /// After a restart, how long `List` answers that no pod has a device.
 const AMNESIA: Duration = Duration::from_millis(900);
 /// After a restart, when it admits its pods again.
@@ -27,6 +29,8 @@ pub(super) struct DeviceManager {
     /// With the number of the registration.
     plugins: BTreeMap<ResourceName, (u64, Arc<dyn Allocator>)>,
     pub registrations: u64,
+    /// Since when each list has had no plugin.
+    orphaned: BTreeMap<ResourceName, Instant>,
     allocations: Vec<Allocation<String>>,
     checkpoint: Vec<Allocation<String>>,
 }
@@ -64,6 +68,14 @@ impl State {
     }
 
     fn write_status(&mut self) {
+        let DeviceManager { lists, plugins, orphaned, .. } = &mut self.kubelet;
+        orphaned.retain(|name, _| !plugins.contains_key(name));
+        for name in lists.keys().filter(|name| !plugins.contains_key(name)) {
+            orphaned.entry(name.clone()).or_insert_with(Instant::now);
+        }
+        for (name, _) in orphaned.extract_if(.., |_, since| since.elapsed() >= GRACE) {
+            lists.remove(&name);
+        }
         for (name, list) in self.kubelet.lists.iter().filter(|_| self.api_is_up) {
             self.node.capacity.insert(name.clone(), list.len());
             self.node.allocatable.insert(name.clone(), self.kubelet.healthy(name).len());
@@ -197,6 +209,10 @@ impl Kubelet for Seam {
                 .collect()
         })
         .await
+    }
+
+    fn remembered(&self) -> Result<BTreeSet<ResourceName>, KubeletError> {
+        Ok(self.world.peek(|state| state.kubelet.lists.keys().cloned().collect()))
     }
 
     async fn checkpoint(&self) -> Result<Vec<Allocation<String>>, KubeletError> {

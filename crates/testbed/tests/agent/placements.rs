@@ -14,7 +14,7 @@ fn slices_of(machine: &mut Machine, counters_apart: bool) -> Vec<Value> {
     let shelf = |gpu| {
         let wares =
             assortment(gpu, Outlet::OnDemand).into_iter().map(|part| Ware { part, taint: None }).collect();
-        Shelf { gpu, wares, beside: Some(Vec::new()) }
+        Shelf { gpu: gpu.clone(), wares, beside: Some(Vec::new()) }
     };
     let features = DraFeatures { counters: true, taints: true, counters_apart };
     slices(&inventory, &inventory.gpus.iter().map(shelf).collect::<Vec<_>>(), features)
