@@ -4,36 +4,63 @@ on:
     tags: ["v*"]
 permissions:
   contents: read
-  packages: write
 env:
-  TOKEN: ${{ github.token }}
+  GH_TOKEN: ${{ github.token }}
 jobs:
-  image:
+  build:
     strategy:
       matrix:
         include:
-          - {arch: amd64, runner: ubuntu-24.04}
-          - {arch: arm64, runner: ubuntu-24.04-arm}
+          # The oldest runners, so that the packages need no newer glibc than Ubuntu 22.04 has.
+          - {arch: amd64, runner: ubuntu-22.04}
+          - {arch: arm64, runner: ubuntu-22.04-arm}
     runs-on: ${{ matrix.runner }}
+    permissions:
+      contents: read
+      packages: write
     steps:
       - uses: actions/checkout@v4
+      - uses: azure/setup-helm@v4
       - env:
           ARCH: ${{ matrix.arch }}
         run: |
-          image="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}-$ARCH"
-          docker build --file Containerfile --tag "$image" .
-          docker run --rm "$image" inspect --sim h100-sxm-80gb
-          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
-          docker push "$image"
+          repository="ghcr.io/${GITHUB_REPOSITORY,,}" version="${GITHUB_REF_NAME#v}"
+          sed -i "s|repository: localhost/gpuwright|repository: $repository|" charts/gpuwright/values.yaml
+          cargo xtask package
+          test -f "target/dist/gpuwright-$version.tgz" -a -f "target/dist/gpuwright_${version}_$ARCH.deb"
+          docker build --file Containerfile --tag "$repository:$version-$ARCH" .
+          docker run --rm "$repository:$version-$ARCH" inspect --sim h100-sxm-80gb
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          docker push "$repository:$version-$ARCH"
+      - uses: actions/upload-artifact@v4
+        with: {name: "${{ matrix.arch }}", path: target/dist}
   publish:
-    needs: image
+    needs: build
     runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+      id-token: write
+      packages: write
     steps:
       - uses: actions/checkout@v4
-      - run: |
+      - uses: actions/download-artifact@v4
+        with: {name: amd64, path: dist}
+      - uses: actions/download-artifact@v4
+        with: {name: arm64, path: dist}
+      - uses: anchore/sbom-action@v0
+        with: {file: Cargo.lock, output-file: dist/gpuwright.spdx.json, upload-artifact: false, upload-release-assets: false}
+      - uses: sigstore/cosign-installer@v3
+      - working-directory: dist
+        run: |
           repository="ghcr.io/${GITHUB_REPOSITORY,,}" version="${GITHUB_REF_NAME#v}"
-          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
+          charts="${repository%/*}/charts"
+          digest() { docker buildx imagetools inspect --raw "$1:$version" | sha256sum | sed "s|^|$1@sha256:|; s| .*||"; }
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
           docker buildx imagetools create --tag "$repository:$version" "$repository:$version"-{amd64,arm64}
-          sed -i "s|repository: localhost/gpuwright|repository: $repository|" charts/gpuwright/values.yaml
-          helm package charts/gpuwright --version "$version" --app-version "$version"
-          helm push "gpuwright-$version.tgz" "oci://${repository%/*}/charts"
+          helm push "gpuwright-$version.tgz" "oci://$charts"
+          cosign sign --yes --recursive "$(digest "$repository")"
+          cosign attest --yes --type spdxjson --predicate gpuwright.spdx.json "$(digest "$repository")"
+          cosign sign --yes "$(digest "$charts/gpuwright")"
+          sha256sum gpuwright* >SHA256SUMS
+          cosign sign-blob --yes --bundle SHA256SUMS.sigstore.json SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes ./*

@@ -6,10 +6,13 @@
 agentOnly: false
 
 image:
+  # Ours, for the operator and the agent.
   repository: localhost/gpuwright
   # The chart's appVersion if empty.
   tag: ""
+  # Always, IfNotPresent or Never.
   pullPolicy: IfNotPresent
+# The Secrets to pull our image with.
 imagePullSecrets: []
 
 agent:
@@ -19,8 +22,11 @@ agent:
   reboot: false
   # Simulate these GPUs on every node that the agent runs on, such as "h100-sxm-80gb:2".
   sim: ""
+  # More variables for its container.
   env: []
+  # Its container's requests and limits.
   resources: {}
+  # Run it only on nodes with these labels.
   nodeSelector: {}
 
 rollout:
@@ -30,12 +36,12 @@ rollout:
 # fake-gpu-operator's pools of simulated nodes, under `topology` or `cluster`. See docs/simulated-clusters.md.
 topology: {}
 
-# Confine each agent to its own Node, our keys on it, and its pods.
 admissionPolicy:
+  # Confine each agent to its own Node, our keys on it, and its pods.
   enabled: true
 
-# Run `gpuwright cleanup` after an uninstall.
 cleanup:
+  # Run `gpuwright cleanup` after an uninstall.
   enabled: true
   # Remove the driver and the container toolkit too, which takes the GPUs from running pods.
   driver: false

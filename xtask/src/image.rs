@@ -18,6 +18,7 @@ const FOR_NVIDIA: [&str; 4] = ["libdl.so.2", "libpthread.so.0", "librt.so.1", "l
 
 pub enum Entry {
     Folder(u32),
+    Program(Vec<u8>),
     File(Vec<u8>),
     Link(PathBuf),
 }
@@ -25,8 +26,13 @@ pub enum Entry {
 /// By path, without the leading slash.
 pub type Files = BTreeMap<PathBuf, Entry>;
 
-fn read(path: &Path) -> Result<Entry> {
-    fs::read(path).map(Entry::File).with_context(|| format!("cannot read {}", path.display()))
+pub(crate) fn read(path: &Path) -> Result<Entry> {
+    fs::read(path).map(Entry::Program).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// As OCI and Debian name it.
+pub(crate) fn architecture() -> &'static str {
+    if std::env::consts::ARCH == "aarch64" { "arm64" } else { "amd64" }
 }
 
 /// The loader and the libraries that a program needs, as this machine has them.
@@ -78,7 +84,8 @@ fn pack<W: Write>(files: &Files, out: W) -> Result<W> {
     {
         let (kind, mode, content) = match entry {
             Entry::Folder(mode) => (EntryType::Directory, *mode, &[][..]),
-            Entry::File(content) => (EntryType::Regular, 0o755, &content[..]),
+            Entry::Program(content) => (EntryType::Regular, 0o755, &content[..]),
+            Entry::File(content) => (EntryType::Regular, 0o644, &content[..]),
             Entry::Link(_) => (EntryType::Symlink, 0o777, &[][..]),
         };
         let mut header = Header::new_gnu();
@@ -96,7 +103,7 @@ fn pack<W: Write>(files: &Files, out: W) -> Result<W> {
     Ok(archive.into_inner()?)
 }
 
-/// Lays the files out in a folder, for the Containerfile.
+/// Lays the files out in a folder.
 pub fn unpack(files: &Files, folder: &Path) -> Result<()> {
     let layer = pack(files, Vec::new())?;
     let mut archive = tar::Archive::new(layer.as_slice());
@@ -113,10 +120,9 @@ pub fn write(files: &Files, entrypoint: &str, name: &str, out: &Path) -> Result<
         json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{digest}"), "size": size})
     };
     let bytes = |value: Value| value.to_string().into_bytes();
-    let architecture = if std::env::consts::ARCH == "aarch64" { "arm64" } else { "amd64" };
     let layer = store("layer.v1.tar", pack(files, Vec::new())?);
     let settings = json!({"Entrypoint": [entrypoint], "Env": ["PATH=/usr/bin:/bin", "GPUWRIGHT_SIM_LIBRARY=/usr/lib/gpuwright/libnvidia_ml_sim.so"]});
-    let config = json!({"architecture": architecture, "os": "linux", "config": settings, "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}});
+    let config = json!({"architecture": architecture(), "os": "linux", "config": settings, "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}});
     let config = store("config.v1+json", bytes(config));
     let mut manifest = store(
         "manifest.v1+json",

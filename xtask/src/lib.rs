@@ -1,3 +1,4 @@
 //! The part of xtask that the end-to-end tests use too.
 
 pub mod image;
+pub mod package;

@@ -1,5 +1,6 @@
 //! `cargo xtask`: each task does all of its own set-up.
 
+mod test;
 mod tools;
 
 use std::path::{Path, PathBuf};
@@ -10,6 +11,9 @@ use clap::Parser;
 
 use crate::tools::Tools;
 
+/// Tells the benchmarks which program to run.
+const PROGRAM: &str = "GPUWRIGHT_PROGRAM";
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -17,11 +21,28 @@ enum Task {
     Demo,
     /// Check the format, run the linters, and run every test
     Test,
-    /// Measure on the real cluster: [footprint] [idle] [churn] [operator] [fleet] [claims] [on-demand] [--nodes N] [--changes N] [--seed N]
+    /// Measure on the real cluster, beside NVIDIA's programs if they are given
+    #[command(disable_help_flag = true)]
     Bench {
         #[arg(allow_hyphen_values = true)]
         flags: Vec<String>,
     },
+    /// Run three real nodes for half an hour under changes and mishaps
+    #[command(disable_help_flag = true)]
+    Soak {
+        #[arg(allow_hyphen_values = true)]
+        flags: Vec<String>,
+    },
+    /// Fuzz the parsers and the planner. Needs cargo-fuzz
+    Fuzz {
+        /// For each target
+        #[arg(long, default_value = "300")]
+        seconds: u32,
+        #[arg(default_values = ["files", "words", "captures", "planner"])]
+        targets: Vec<String>,
+    },
+    /// Build the tarball, the Debian package and the chart's archive into target/dist
+    Package,
     /// Build the container image as an OCI archive
     Image {
         #[arg(long, default_value = concat!("localhost/gpuwright:", env!("CARGO_PKG_VERSION")))]
@@ -42,15 +63,18 @@ fn main() -> Result<()> {
     let tools = Tools::new()?;
     match Task::parse() {
         Task::Demo => {
-            let (program, has_cluster) =
-                (build()?.join("gpuwright"), tools.optional("the real cluster", Tools::cluster)?.is_some());
-            run(testbed("demo").args(has_cluster.then_some(program)))
+            let has_cluster = tools.optional("the real cluster", Tools::cluster)?.is_some();
+            run(bench("demo")?.envs(has_cluster.then(|| (PROGRAM, target().join("debug/gpuwright")))))
         }
-        Task::Test => test(&tools),
-        Task::Bench { flags } => {
-            tools.cluster()?;
-            build()?;
-            run(testbed("bench").arg(release()?.join("gpuwright")).args(flags))
+        Task::Test => test::run_all(&tools),
+        Task::Bench { flags } => measure(&tools, "bench", &flags),
+        Task::Soak { flags } => measure(&tools, "soak", &flags),
+        Task::Fuzz { seconds, targets } => targets.iter().try_for_each(|target| fuzz(target, seconds)),
+        Task::Package => {
+            let (built, folder) = (release()?, target().join("dist"));
+            xtask::package::write_all(&built.join("gpuwright"), &built.join("libnvidia_ml_sim.so"), &folder)?;
+            let helm = tools.conda("helm", "kubernetes-helm")?;
+            run(Command::new(helm).args(["package", "charts/gpuwright", "--destination"]).arg(folder))
         }
         Task::Image { name, output, rootfs } => {
             let (built, output) = (release()?, output.unwrap_or(target().join("gpuwright.tar")));
@@ -62,55 +86,27 @@ fn main() -> Result<()> {
             }
         }
         Task::History { seed, end } => {
-            build()?;
-            run(testbed("history").args([seed].into_iter().chain(end).map(|number| number.to_string())))
+            run(bench("history")?.args([seed].into_iter().chain(end).map(|number| number.to_string())))
         }
     }
 }
 
-fn test(tools: &Tools) -> Result<()> {
-    run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo("clippy --workspace --all-targets --locked -- --deny warnings"))?;
-    if let Some(shellcheck) = tools.optional("shellcheck", |tools| tools.conda("shellcheck", "0.11"))? {
-        run(Command::new(shellcheck).args([
-            ".ci/run",
-            "xtask/cluster.sh",
-            "examples/kind/up.sh",
-            "crates/testbed/stand-in.sh",
-        ]))?;
+fn measure(tools: &Tools, task: &str, flags: &[String]) -> Result<()> {
+    let mut command = bench(task)?;
+    if !flags.iter().any(|flag| flag == "--help" || flag == "-h") {
+        tools.cluster()?;
+        command.env(PROGRAM, release()?.join("gpuwright"));
     }
-    if let Some(actionlint) = tools.optional("actionlint", |tools| tools.conda("actionlint", "1.7"))? {
-        run(Command::new(actionlint).args([".github/workflows/release.yml", "examples/kind/workflow.yml"]))?;
-    }
-    run(&mut cargo("test --workspace --locked"))?;
+    run(command.args(flags))
+}
 
-    let mut with_tools = cargo("test --workspace --locked --tests -- --ignored with_tools");
-    match tools.optional("the tests with NVIDIA's header and Python binding", Tools::python)? {
-        Some(python) => {
-            run(Command::new(python.ruff).args(["check", "--no-cache", "crates"]))?;
-            with_tools.env("TOOLS_PYTHON", python.interpreter).env("NVML_HEADER", python.header)
-        }
-        None => with_tools.args(["--skip", "header", "--skip", "python"]),
-    };
-    for (program, package, tests) in
-        [("dbus-daemon", "dbus", "over_the_bus"), ("systemd-analyze", "systemd", "systemd_accepts")]
-    {
-        if tools
-            .optional(&format!("the test with {program}"), |tools| tools.system(program, package))?
-            .is_none()
-        {
-            with_tools.args(["--skip", tests]);
-        }
-    }
-    run(&mut with_tools)?;
-
-    if tools.optional("the tests on the real cluster", Tools::cluster)?.is_some() {
-        // A cluster mostly waits, but needs a core while it starts.
-        run(&mut cargo(
-            "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2",
-        ))?;
-    }
-    Ok(())
+fn fuzz(target: &str, seconds: u32) -> Result<()> {
+    let (corpus, samples) = (format!("crates/fuzz/corpus/{target}"), format!("crates/fuzz/samples/{target}"));
+    std::fs::create_dir_all(&corpus)?;
+    // Sanitizers need a nightly compiler, and this code has nothing unsafe for them to find.
+    let mut command = cargo("fuzz run --fuzz-dir crates/fuzz --dev --sanitizer none");
+    command.args([target, &corpus]).args(Path::new(&samples).exists().then_some(samples));
+    run(command.args(["--", "-timeout=10", "-max_len=4096", &format!("-max_total_time={seconds}")]))
 }
 
 fn target() -> PathBuf {
@@ -118,19 +114,16 @@ fn target() -> PathBuf {
 }
 
 /// Returns the folder with the programs.
-fn build() -> Result<PathBuf> {
-    run(&mut cargo("build --workspace --locked")).map(|()| target().join("debug"))
-}
-
 fn release() -> Result<PathBuf> {
     run(&mut cargo("build --release --locked --package gpuwright --package gpuwright-sim-nvml"))
         .map(|()| target().join("release"))
 }
 
-fn testbed(task: &str) -> Command {
-    let mut command = Command::new(target().join("debug/gpuwright-testbed"));
+fn bench(task: &str) -> Result<Command> {
+    run(&mut cargo("build --workspace --locked"))?;
+    let mut command = Command::new(target().join("debug/gpuwright-bench"));
     command.arg(task);
-    command
+    Ok(command)
 }
 
 fn cargo(line: &str) -> Command {

@@ -59,22 +59,14 @@ impl Tools {
             .with_context(|| format!("{program} is missing; install the package {package}"))
     }
 
-    pub fn conda(&self, program: &str, version: &str) -> Result<PathBuf> {
+    pub fn conda(&self, program: &str, package: &str) -> Result<PathBuf> {
         let prefix = self.folder.join(program);
         let own = prefix.join("bin").join(program);
         if let Some(found) = find(program).or(own.exists().then(|| own.clone())) {
             return Ok(found);
         }
         run(need("micromamba")?
-            .args([
-                "create",
-                "-qy",
-                "-c",
-                "conda-forge",
-                "--override-channels",
-                &format!("{program}={version}"),
-                "-p",
-            ])
+            .args(["create", "-qy", "-c", "conda-forge", "--override-channels", package, "-p"])
             .arg(prefix))?;
         Ok(own)
     }

@@ -22,7 +22,8 @@ spec:
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
+          description: What gpuwright's operator runs in the cluster. The fields are those of NVIDIA's GPU Operator.
           type: object
           properties:
-            spec: {type: object, x-kubernetes-preserve-unknown-fields: true}
-            status: {type: object, x-kubernetes-preserve-unknown-fields: true}
+            spec: {description: Any field is accepted. The status names those that have no effect., type: object, x-kubernetes-preserve-unknown-fields: true}
+            status: {description: The state and the conditions. They name the nodes in trouble., type: object, x-kubernetes-preserve-unknown-fields: true}

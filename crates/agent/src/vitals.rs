@@ -133,3 +133,33 @@ impl Vitals {
         problem.map_or((200, "ok\n".to_owned()), |problem| (503, problem + "\n"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_alerts_and_the_dashboard_ask_only_for_metrics_that_exist() {
+        let vitals = Vitals::default();
+        [Reason::Changing, Reason::InvalidLayout, Reason::Configured]
+            .into_iter()
+            .for_each(|reason| vitals.note_reason(reason));
+        vitals.note_xid(&gpuwright_model::Xid {
+            gpu: gpuwright_model::GpuUuid::new("GPU-1"),
+            code: 79,
+            instance: None,
+        });
+        let mut ledger = Ledger::default();
+        ledger.resources.entry(gpuwright_model::ResourceName::gpu()).or_default();
+        vitals.beat(None, Some(&ledger));
+        let metrics = vitals.answer("/metrics").1;
+        let files = [
+            include_str!("../../../deploy/monitoring/alerts.yaml"),
+            include_str!("../../../deploy/monitoring/dashboard.json"),
+        ];
+        let words = files.iter().flat_map(|text| text.split(|c: char| !c.is_alphanumeric() && c != '_'));
+        for name in words.filter(|word| word.starts_with("gpuwright_")) {
+            assert!(metrics.contains(&format!("\n{name}{{")), "{name} is not in:\n{metrics}");
+        }
+    }
+}

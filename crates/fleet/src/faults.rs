@@ -39,13 +39,13 @@ fn parse(text: &str) -> Option<Item> {
 }
 
 #[derive(Default)]
-pub(crate) struct Outcome {
+pub struct Outcome {
     pub has_changed: bool,
     pub pardoned: BTreeSet<GpuUuid>,
 }
 
 /// Changes nothing if any item is wrong. With `repeat`, each Xid strikes again, so that its GPU does not recover.
-pub(crate) fn apply(machine: &mut Machine, annotation: &str, repeat: bool) -> Result<Outcome, String> {
+pub fn apply(machine: &mut Machine, annotation: &str, repeat: bool) -> Result<Outcome, String> {
     let wanted: BTreeSet<_> =
         annotation.split([',', ' ', '\n']).filter(|item| !item.is_empty()).map(str::to_owned).collect();
     let count = machine.gpus.len();

@@ -16,6 +16,7 @@ mod pool_node;
 mod pools;
 
 pub use endpoints::{Directory, answer};
+pub use faults::apply as apply_faults;
 pub use fleet::{Fleet, Membership};
 pub use nodes::{FleetNodes, real_nodes};
 pub use pod_tools::install_pod_tools;

@@ -132,26 +132,6 @@ fn files_beyond_the_limits_are_refused() {
 }
 
 #[test]
-fn no_damage_to_a_file_causes_a_panic_also_when_the_complaint_is_drawn() {
-    let (mut random, sound) = (fastrand::Rng::with_seed(1), [CLEAN.to_owned(), in_configmap(CLEAN)]);
-    let mut refused = 0;
-    for _ in 0..5000 {
-        let mut text: Vec<_> = sound[random.usize(..2)].chars().collect();
-        for _ in 0..random.usize(1..4) {
-            let at = random.usize(..text.len());
-            text.splice(
-                at..at + random.usize(..2),
-                random.choice("[]{}&*!|>'\"%@`#:-?,\t\n é😀\u{85}\u{feff}".chars().collect::<Vec<_>>()),
-            );
-        }
-        let complaints = parse(text.into_iter().collect::<String>())
-            .map_or_else(|invalid| invalid.0, |file| file.warnings_beside(Some("")));
-        refused += usize::from(complaints.iter().any(|complaint| !complaint.render().is_empty()));
-    }
-    assert!(refused > 2500);
-}
-
-#[test]
 fn unit_names_are_completed_as_systemctl_does() {
     let units =
         |text: &str| ClientsFile::parse(&Source::decode("f", text.as_bytes()).unwrap()).unwrap().units;

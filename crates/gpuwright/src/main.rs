@@ -15,6 +15,8 @@ mod node;
 mod operator;
 mod output;
 mod plan;
+#[cfg(test)]
+mod reference;
 mod remote;
 mod selftest;
 mod sim;
@@ -24,7 +26,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::hardware::HardwareArgs;
 
@@ -67,6 +69,8 @@ enum Command {
     /// Drive a simulated machine
     #[command(subcommand)]
     Sim(sim::Command),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
@@ -114,5 +118,10 @@ async fn run() -> Result<()> {
         Command::Driver(args) => driver::run(args, &hardware).await,
         Command::Selftest(args) => selftest::run(&args, &hardware).await,
         Command::Sim(command) => sim::run(command, &hardware).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "gpuwright", &mut script);
+            output::print(String::from_utf8_lossy(&script))
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! DRA on the real cluster: a stream of claims among mishaps, and what cutting on demand costs a pod.
+//! DRA on the real cluster: a stream of claims among mishaps.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use crate::{Cluster, Running, Stage, layouts};
 
@@ -17,7 +17,7 @@ pub const GPUS: &str = "h100-sxm-80gb:2";
 
 /// Runs for a moment, and fails if its device is ever missing from the machine.
 const WORK: &str = r#"id=$(env | sed -n 's/^GPUWRIGHT_SIM_DEVICES_.*=//p'); for i in 1 2 3 4 5; do grep -q "${id:?}" /sim/machine.json || exit 42; sleep 0.1; done"#;
-const KINDS: [&str; 6] = ["1g.10gb", "1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb", "7g.80gb"];
+const KINDS: [&str; 6] = ["1g.10gb", "1g.10gb", "1g.20gb", "4g.40gb", "3g.40gb", "7g.80gb"];
 const AT_ONCE: usize = 6;
 
 impl Cluster {
@@ -57,7 +57,7 @@ impl Cluster {
     }
 }
 
-fn phase(pod: &Pod) -> &str {
+pub fn phase(pod: &Pod) -> &str {
     pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
 }
 
@@ -136,38 +136,4 @@ pub async fn churn(cluster: &Cluster, mut agent: Running, claims: usize, seed: u
     cluster.until("every instance to go", async || Ok(is_clean().then_some(()))).await?;
     cluster.reports(Reason::Configured).await?;
     Ok(churn)
-}
-
-/// The median times from creating a pod to its running, for a slice that exists and for one that is cut for it.
-pub async fn start_times(cluster: &Cluster, rounds: usize) -> Result<[Duration; 2]> {
-    follow(cluster, "{select: {index: [0]}, dra: true, mig: {3g.40gb: 1}}, {migOnDemand: true}").await?;
-    let on = |index: usize| {
-        format!(
-            "device.attributes['gpu.nvidia.com'].parentUUID == '{}'",
-            cluster.machine(|it| it.gpus[index].uuid.clone())
-        )
-    };
-    let mut times = [Vec::new(), Vec::new()];
-    for (round, index) in (0..rounds).flat_map(|round| [(round, 0), (round, 1)]) {
-        let (name, selectors) = (format!("pod-{round}-{index}"), [json!({"cel": {"expression": on(index)}})]);
-        let request = json!({"name": "r", "exactly": {"deviceClassName": "3g.40gb.mig.nvidia.com", "selectors": selectors}});
-        let claim = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}});
-        cluster.apply(&claim.to_string()).await?;
-        let container =
-            json!({"name": "c", "image": "localhost/busybox:1", "resources": {"claims": [{"name": "r"}]}});
-        let spec = json!({"containers": [container], "terminationGracePeriodSeconds": 1, "resourceClaims": [{"name": "r", "resourceClaimName": name}]});
-        // The kubelet looks at its containers once a second, so the starts are spread over that.
-        sleep(Duration::from_secs(1) * u32::try_from(round)? / u32::try_from(rounds)?).await;
-        let (pod, begun) =
-            (serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}))?, Instant::now());
-        cluster.pods().create(&Default::default(), &pod).await?;
-        cluster
-            .until("the pod", async || {
-                Ok((phase(&cluster.pods().get(&name).await?) == "Running").then_some(()))
-            })
-            .await?;
-        times[index].push(begun.elapsed());
-        cluster.kubectl(&format!("delete pod/{name} resourceclaim/{name}")).await?;
-    }
-    Ok(times.map(|mut all| all.select_nth_unstable(rounds / 2).1.to_owned()))
 }

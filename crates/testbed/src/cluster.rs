@@ -28,11 +28,11 @@ use crate::{Running, Stage};
 
 pub const NODE: &str = "node-1";
 
-pub(crate) fn repository() -> PathBuf {
+pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-pub(crate) fn tools() -> PathBuf {
+pub fn tools() -> PathBuf {
     std::env::var_os("CLUSTER_TOOLS").map_or(repository().join("target/tools/cluster"), PathBuf::from)
 }
 
@@ -55,7 +55,7 @@ pub struct Cluster {
     folder: PathBuf,
     pub(crate) program: PathBuf,
     simulator: Simulator,
-    pub(crate) client: Client,
+    pub client: Client,
     node: watch::Receiver<NodeView>,
     processes: Cell<u32>,
 }
@@ -165,6 +165,11 @@ impl Cluster {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
+    }
+
+    /// The first node, as it changes.
+    pub fn watch_node(&self) -> watch::Receiver<NodeView> {
+        self.node.clone()
     }
 
     pub fn pods(&self) -> Api<Pod> {
@@ -283,15 +288,24 @@ impl Cluster {
         self.run(&["node", &number.to_string(), "sh", "-c", script], "").await
     }
 
-    pub fn kubelet_pid(&self) -> String {
-        fs::read_to_string(self.path(NODE).join("run/kubelet.pid")).unwrap_or_default()
+    pub fn kubelet_pid(&self, node: u32) -> String {
+        fs::read_to_string(self.path(&format!("node-{node}/run/kubelet.pid"))).unwrap_or_default()
+    }
+
+    pub async fn restart_kubelet(&self) -> Result<()> {
+        self.restart_nth_kubelet(1).await
     }
 
     /// Returns when the old one has gone and the new one has been started.
-    pub async fn restart_kubelet(&self) -> Result<()> {
-        let before = self.kubelet_pid();
-        self.run(&["restart-kubelet", "1"], "").await?;
-        poll("a new kubelet", async || Ok((self.kubelet_pid() != before).then_some(()))).await
+    pub async fn restart_nth_kubelet(&self, node: u32) -> Result<()> {
+        let before = self.kubelet_pid(node);
+        self.run(&["restart-kubelet", &node.to_string()], "").await?;
+        poll("a new kubelet", async || Ok((self.kubelet_pid(node) != before).then_some(()))).await
+    }
+
+    /// Returns when it answers again.
+    pub async fn restart_api_server(&self) -> Result<()> {
+        self.run(&["restart-apiserver"], "").await.map(drop)
     }
 
     /// A pod that runs a shell script, with the simulated machine's folder at `/sim`.

@@ -164,18 +164,20 @@ impl Cluster {
 
     /// How many requests so far have written to one of these resources, going by the API server's own count.
     pub async fn writes(&self, resources: &[&str]) -> Result<u64> {
+        self.requests(resources, &["PATCH", "POST", "PUT", "APPLY", "DELETE"]).await
+    }
+
+    pub async fn requests(&self, resources: &[&str], verbs: &[&str]) -> Result<u64> {
         let metrics = self.kubectl("get --raw /metrics").await?;
-        let is_write = |line: &&str| {
+        let is_meant = |line: &&str| {
             let has = |key: &str, values: &[&str]| {
                 values.iter().any(|value| line.contains(&format!("{key}=\"{value}\"")))
             };
-            line.starts_with("apiserver_request_total")
-                && has(",resource", resources)
-                && has("verb", &["PATCH", "POST", "PUT", "APPLY", "DELETE"])
+            line.starts_with("apiserver_request_total") && has(",resource", resources) && has("verb", verbs)
         };
         Ok(metrics
             .lines()
-            .filter(is_write)
+            .filter(is_meant)
             .filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok())
             .sum())
     }

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Asks until there is an answer.
-pub(crate) async fn poll<T>(what: &str, mut ask: impl AsyncFnMut() -> Result<Option<T>>) -> Result<T> {
+pub async fn poll<T>(what: &str, mut ask: impl AsyncFnMut() -> Result<Option<T>>) -> Result<T> {
     let asking = async {
         loop {
             match ask().await? {
@@ -33,7 +33,7 @@ pub struct Running {
 }
 
 impl Running {
-    pub(crate) fn spawn(command: &mut Command, log: &Path) -> Result<Self> {
+    pub fn spawn(command: &mut Command, log: &Path) -> Result<Self> {
         let file = File::create(log)?;
         let child =
             command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).kill_on_drop(true).spawn()?;
@@ -57,35 +57,12 @@ impl Running {
     }
 
     async fn end(mut self, signal: Signal) -> Result<ExitStatus> {
-        let pid = self
-            .child
-            .id()
-            .and_then(|pid| Pid::from_raw(pid.try_into().ok()?))
-            .context("it has already ended")?;
+        let pid = Pid::from_raw(self.pid()?.try_into()?).context("it has no number")?;
         kill_process(pid, signal)?;
         Ok(timeout(PATIENCE, self.child.wait()).await??)
     }
 
-    /// The most that the process has had resident, in KiB.
-    pub fn peak_memory(&self) -> Option<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()?)).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok())
-    }
-
-    /// The resident memory of the process and its children in KiB, with pages that they share counted once.
-    pub fn memory(&self) -> Option<u64> {
-        let pid = self.child.id()?.to_string();
-        let children = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).ok()?;
-        let rollup = |pid: &str, fields: &[&str]| {
-            let text = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
-            let field = |name: &&str| {
-                text.lines()
-                    .find_map(|line| line.strip_prefix(*name)?.split_whitespace().next()?.parse::<u64>().ok())
-            };
-            fields.iter().map(field).sum::<Option<u64>>()
-        };
-        let own =
-            children.split_whitespace().map(|child| rollup(child, &["Private_Clean:", "Private_Dirty:"]));
-        own.chain([rollup(&pid, &["Rss:"])]).sum()
+    pub fn pid(&self) -> Result<u32> {
+        self.child.id().context("it has ended")
     }
 }

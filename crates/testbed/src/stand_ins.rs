@@ -49,15 +49,15 @@ impl Cluster {
         let tag = name.rsplit(':').next().unwrap_or_default();
         let version = tag.split('-').next().unwrap_or_default();
         let mut files = Files::from([
-            ("version".into(), Entry::File(version.into())),
+            ("version".into(), Entry::Program(version.into())),
             ("tmp".into(), Entry::Folder(0o1777)),
         ]);
         for applet in fs::read_dir(tools().join("busybox-rootfs/bin"))? {
             files.insert(Path::new("bin").join(applet?.file_name()), Entry::Link("busybox".into()));
         }
-        files.insert("bin/busybox".into(), Entry::File(fs::read(tools().join("bin/busybox"))?));
+        files.insert("bin/busybox".into(), Entry::Program(fs::read(tools().join("bin/busybox"))?));
         files.extend(PROGRAMS.map(|name| {
-            (Path::new("usr/bin").join(name), Entry::File(include_bytes!("../stand-in.sh").to_vec()))
+            (Path::new("usr/bin").join(name), Entry::Program(include_bytes!("../stand-in.sh").to_vec()))
         }));
         let archive = self.path(&format!("{}.tar", name.replace(['/', ':'], "-")));
         xtask::image::write(&files, "/usr/bin/dcgm-exporter", name, &archive)?;

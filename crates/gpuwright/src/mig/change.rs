@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::future::join_all;
 use gpuwright_formats::Stage;
 use gpuwright_machine::{Code, Failure, Gpus, Job, Lock, Obstacle, Reset, carry_out};
 use gpuwright_model::{Change, Gpu, GpuIndex, Holds, Intent, Inventory, MigMode, Role, Step, Verdict, join};
@@ -87,7 +88,7 @@ fn sets_instances(change: &Change) -> bool {
 }
 
 impl Run<'_> {
-    /// After a signal, the GPU under way is finished and the exit hooks still run, to restart what was stopped.
+    /// After a signal, the GPUs under way are finished and the exit hooks still run, to restart what was stopped.
     pub async fn carry_out(&self, compile: impl Fn(&Inventory) -> Result<Intent>) -> Result<()> {
         let run = async {
             let _lock = self.lock().await?;
@@ -195,12 +196,13 @@ impl Run<'_> {
         let mut shown: Option<(String, Instant)> = None;
         loop {
             let (mut waiting, mut pause) = (Setbacks::default(), POLL);
-            for gpu in &due {
-                let outcome = if *interrupted.borrow() {
-                    Err(Setback::lasting("interrupted"))
-                } else {
-                    self.attempt(gpu, intent.role(&gpu.uuid)).await
-                };
+            let attempt = async |gpu: &&Gpu| {
+                if *interrupted.borrow() {
+                    return Err(Setback::lasting("interrupted"));
+                }
+                self.attempt(gpu, intent.role(&gpu.uuid)).await
+            };
+            for (gpu, outcome) in due.iter().zip(join_all(due.iter().map(&attempt)).await) {
                 match outcome {
                     Ok(()) => {}
                     Err(setback @ Setback { remedy: Remedy::Wait(needs), .. }) => {

@@ -13,6 +13,7 @@ mod hooks;
 mod link;
 mod nvml;
 mod originals;
+mod packages;
 mod plugin;
 mod recordings;
 mod roles;

@@ -73,6 +73,20 @@ fn a_hung_call_reaches_its_deadline_and_the_change_goes_on_in_a_new_process() {
 }
 
 #[test]
+fn one_gpu_is_changed_while_a_call_on_another_is_under_way() {
+    let host = Host::at("h100-sxm-80gb:2", "7g.80gb: 1").with_driver_root();
+    host.run("sim fault --call create-compute --gpu 0 --hang").ok();
+    let mut apply = host.bare(PROGRAM, "mig apply -c all-1g.10gb --driver-timeout 1h").spawn().unwrap();
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(90);
+    while host.layouts()[1] != "7 × 1g.10gb" && std::time::Instant::now() < deadline {
+        std::thread::yield_now();
+    }
+    let layouts = host.layouts();
+    apply.kill().and_then(|()| apply.wait()).unwrap();
+    assert_eq!(layouts, ["no instances", "7 × 1g.10gb"]);
+}
+
+#[test]
 fn new_instances_get_device_nodes_by_the_gpus_minor_number_or_a_warning() {
     let host = Host::new("h100-sxm-80gb:2").with_driver_root();
     host.config(&[on("[0]", "7g.80gb: 1")]);

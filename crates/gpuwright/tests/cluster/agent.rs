@@ -1,4 +1,4 @@
-use gpuwright_testbed::{bench, story};
+use gpuwright_testbed::{churn, story};
 
 use super::*;
 
@@ -132,8 +132,8 @@ fn through_nvml_the_agent_observes_waits_for_a_driver_and_resets_past_its_own_ha
 #[test]
 #[ignore = "needs the test cluster"]
 fn changes_under_a_stream_of_pods_lose_none() -> Result<()> {
-    on_cluster(bench::GPUS, async |cluster| {
-        let churn = bench::churn(cluster, 10, 1).await?;
+    on_cluster(churn::GPUS, async |cluster| {
+        let churn = churn::churn(cluster, 10, 1).await?;
         assert!(
             churn.is_clean() && churn.kills > 0 && churn.restarts > 0 && churn.pods_done > 10,
             "{churn:?}"

@@ -215,8 +215,13 @@ fn one_install_serves_containers_vms_and_mps_through_upgrades_and_uninstalls_wit
         assert_eq!(drivers, ["vfio-pci", "nvidia"], "the VM keeps its GPU, and the free one is given back");
         assert_eq!(cluster.kubectl("-n gpuwright get daemonsets,leases,roles,jobs -o name").await?, "");
 
+        let folder = cluster.path("").display().to_string();
+        cluster.helm(&format!("package CHART --destination {folder}")).await?;
+        let archive = format!("{folder}/gpuwright-{}.tgz", env!("CARGO_PKG_VERSION"));
         cluster
-            .helm("install again CHART --set agent.sim=a30:2 --set daemonsets.rollingUpdate.maxUnavailable=3")
+            .helm(&format!(
+                "install again {archive} --set agent.sim=a30:2,daemonsets.rollingUpdate.maxUnavailable=3"
+            ))
             .await?;
         cluster.kubectl("delete pods train vm client").await?;
         for (node, offer) in NODES.into_iter().zip(["gpu=4", "gpu=2", "gpu=2"]) {

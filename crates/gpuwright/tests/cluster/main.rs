@@ -7,6 +7,7 @@ mod chart;
 mod dra;
 mod driver;
 mod manager;
+mod monitoring;
 mod operands;
 mod operator;
 mod plugin;

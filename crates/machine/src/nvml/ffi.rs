@@ -2,10 +2,10 @@
 //!
 //! Handles borrow the [`Library`], and are looked up anew for each request, since they die with their instance.
 
-use std::cell::OnceCell;
 use std::ffi::{CString, c_char};
 use std::path::Path;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 use nvml_wrapper_sys::bindings as sys;
 
@@ -97,7 +97,10 @@ pub(super) fn text(buffer: &[c_char]) -> String {
 }
 
 /// With its event set, once there is one.
-pub(super) struct Library(Box<sys::NvmlLib>, OnceCell<sys::nvmlEventSet_t>);
+pub(super) struct Library(Box<sys::NvmlLib>, OnceLock<sys::nvmlEventSet_t>);
+
+// SAFETY: NVML is thread-safe, its header says, and the pointer is a handle that only NVML looks behind.
+unsafe impl Sync for Library {}
 
 /// A GPU or a MIG device.
 #[derive(Clone, Copy)]
@@ -112,7 +115,7 @@ impl Library {
     pub fn load(path: &Path) -> std::result::Result<Self, String> {
         // SAFETY: loading runs the library's initialisers. It is the driver's, named by the administrator.
         unsafe { sys::NvmlLib::new(path) }
-            .map(|lib| Self(Box::new(lib), OnceCell::new()))
+            .map(|lib| Self(Box::new(lib), OnceLock::new()))
             .map_err(|error| error.to_string())
     }
 

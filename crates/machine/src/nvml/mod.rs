@@ -6,7 +6,7 @@ mod ffi;
 mod read;
 mod vitals;
 
-use std::cell::OnceCell;
+use std::sync::OnceLock;
 
 use gpuwright_model::{GpuIndex, GpuUuid, Link, join};
 
@@ -18,7 +18,7 @@ pub(crate) struct Nvml {
     /// The GPUs that must not be opened.
     untouched: Vec<GpuIndex>,
     /// Hundreds of calls, whose answers do not change.
-    links: OnceCell<Vec<Link>>,
+    links: OnceLock<Vec<Link>>,
 }
 
 impl Nvml {
@@ -40,7 +40,7 @@ impl Nvml {
             None => return Err(not_found("")),
         };
         match if untouched.is_empty() { library.init() } else { library.init_without_gpus() } {
-            Ok(()) => Ok(Self { library, roots, untouched, links: OnceCell::new() }).inspect(Self::listen),
+            Ok(()) => Ok(Self { library, roots, untouched, links: OnceLock::new() }).inspect(Self::listen),
             Err(error) if error.code() == Some(Code::DRIVER_NOT_LOADED) => {
                 Err(DriverError::NoDriver(error.to_string()))
             }

@@ -1,4 +1,4 @@
-//! Benchmarks on the real cluster. GPU 0 keeps its layout while GPU 1 alternates between two.
+//! Layout changes under a stream of pods, on the real cluster. GPU 0 keeps its layout while GPU 1 alternates between two.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -13,12 +13,12 @@ use kube::ResourceExt;
 use kube::runtime::{WatchStreamExt, watcher};
 use tokio::time::{Instant, sleep};
 
-use crate::{Cluster, Outlook, Running, Stage};
+use crate::{Cluster, Running, Stage};
 
 pub const GPUS: &str = "h100-sxm-80gb:2";
 
 /// The two layouts share no instance ID, so a UUID that is destroyed stays away for a whole change.
-const CONFIGS: &str = "
+pub const CONFIGS: &str = "
 version: v1
 mig-configs:
   halves:
@@ -28,9 +28,9 @@ mig-configs:
     - {devices: [0], mig-enabled: true, mig-devices: {1g.10gb: 7}}
     - {devices: [1], mig-enabled: true, mig-devices: {2g.20gb: 3}}
 ";
-const WISHES: [(&str, &str); 2] =
+pub const WISHES: [(&str, &str); 2] =
     [("thirds", "nvidia.com/mig-2g.20gb"), ("halves", "nvidia.com/mig-3g.40gb")];
-const STEADY: &str = "nvidia.com/mig-1g.10gb";
+pub const STEADY: &str = "nvidia.com/mig-1g.10gb";
 
 /// Runs for about a second, and fails if its device is ever missing from the machine.
 const WORK: &str = r#"for i in 1 2 3 4 5 6 7 8 9 10; do grep -q "${NVIDIA_VISIBLE_DEVICES:?}" /sim/machine.json || exit 42; sleep 0.1; done"#;
@@ -39,23 +39,6 @@ fn start_agent(cluster: &Cluster) -> Result<Running> {
     let path = cluster.path("config.yaml");
     std::fs::write(&path, CONFIGS)?;
     cluster.start_agent(&["--mig-config-file", &path.to_string_lossy()])
-}
-
-/// The times from the label to the new resource being allocatable, in ascending order.
-pub async fn idle(cluster: &Cluster, changes: usize) -> Result<Vec<Duration>> {
-    let (_agent, mut times) = (start_agent(cluster)?, Vec::new());
-    cluster.reach("halves").await?;
-    for (config, resource) in WISHES.into_iter().cycle().take(changes) {
-        // Spreads the changes over the kubelet's status period.
-        sleep(Duration::from_millis(700)).await;
-        let begun = Instant::now();
-        cluster.select(config).await?;
-        cluster.node_until(resource, |node| node.count(resource) > 0).await?;
-        times.push(begun.elapsed());
-        cluster.reports(Reason::Configured).await?;
-    }
-    times.sort_unstable();
-    Ok(times)
 }
 
 #[derive(Debug, Default)]
@@ -78,15 +61,15 @@ impl Churn {
 }
 
 #[derive(Default)]
-struct Tally {
-    done: Cell<usize>,
-    destroyed: Cell<usize>,
+pub struct Tally {
+    pub done: Cell<usize>,
+    pub destroyed: Cell<usize>,
     /// From when each lost pod was seen bound to when it was seen failed.
-    lost: RefCell<Vec<RangeInclusive<Instant>>>,
+    pub lost: RefCell<Vec<RangeInclusive<Instant>>>,
 }
 
 pub async fn churn(cluster: &Cluster, changes: usize, seed: u64) -> Result<Churn> {
-    let (mut agent, kubelet) = (start_agent(cluster)?, cluster.kubelet_pid());
+    let (mut agent, kubelet) = (start_agent(cluster)?, cluster.kubelet_pid(1));
     cluster.reach("halves").await?;
     let (tally, mut churn, mut gaps) = (Tally::default(), Churn::default(), Vec::new());
     let change = async {
@@ -121,9 +104,11 @@ pub async fn churn(cluster: &Cluster, changes: usize, seed: u64) -> Result<Churn
         let done = tally.done.get();
         cluster.until("more pods to end", async || Ok((tally.done.get() >= done + 8).then_some(()))).await
     };
+    // Each resource of the changing GPU has more pods than devices, so some always wait.
+    let due = [vec![STEADY; 3], vec![WISHES[0].1; 4], vec![WISHES[1].1; 3]].concat();
     tokio::select! {
         changed = change => changed?,
-        failed = supply_pods(cluster, &tally) => failed?,
+        failed = supply_pods(cluster, due, &tally) => failed?,
     }
     let lost = tally.lost.take();
     let in_gap = |pod: &&RangeInclusive<Instant>| {
@@ -135,15 +120,14 @@ pub async fn churn(cluster: &Cluster, changes: usize, seed: u64) -> Result<Churn
         pods_lost: lost.len() - pods_lost_to_kills,
         pods_lost_to_kills,
         held_destroyed: tally.destroyed.get(),
-        kubelet_crashed: cluster.kubelet_pid() != kubelet,
+        kubelet_crashed: cluster.kubelet_pid(1) != kubelet,
         ..churn
     })
 }
 
-/// Replaces each pod as it ends. Each resource of the changing GPU has more pods than devices, so some always wait.
-async fn supply_pods(cluster: &Cluster, tally: &Tally) -> Result<()> {
+/// Keeps a pod for each resource in `due`, and replaces it as it ends.
+pub async fn supply_pods(cluster: &Cluster, mut due: Vec<&str>, tally: &Tally) -> Result<()> {
     let (mut live, mut created) = (BTreeMap::<String, (&str, Option<Instant>)>::new(), 0);
-    let mut due = [vec![STEADY; 3], vec![WISHES[0].1; 4], vec![WISHES[1].1; 3]].concat();
     let mut events =
         watcher(cluster.pods(), watcher::Config::default()).default_backoff().applied_objects().boxed();
     loop {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 use gpuwright_api::{MIG_CONFIG_LABEL, MIG_STATE_LABEL};
+use gpuwright_testbed::Cluster;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::core::PartialObjectMeta;
@@ -14,7 +15,8 @@ use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::Cluster;
+use crate::table::Figure;
+use crate::{Bench, Side, usage};
 
 const PODS: usize = 100;
 
@@ -38,40 +40,28 @@ async fn patch_all(cluster: &Cluster, count: usize, labels: Value) -> Result<()>
     Ok(stream::iter(0..count).map(send).buffer_unordered(16).try_collect().await?)
 }
 
-pub async fn measure(cluster: &Cluster, count: usize) -> Result<()> {
+pub async fn measure(bench: &Bench, cluster: &Cluster, count: usize) -> Result<()> {
     let fleet =
         cluster.start_fleet(&format!("--nodes {count} --sim a100-sxm4-40gb:8 --context test --no-taint"))?;
     until_all(cluster, count, "nvidia.com/gpu.count=8").await?;
     sleep(Duration::from_secs(5)).await;
-    let (before, events, begun) =
-        (cluster.writes(&["nodes"]).await?, cluster.writes(&["events"]).await?, Instant::now());
+    let (before, begun) = (cluster.writes(&["nodes"]).await?, Instant::now());
     let selector = format!("{MIG_STATE_LABEL}=success,nvidia.com/mig-1g.5gb.count=56");
     tokio::try_join!(
         patch_all(cluster, count, json!({MIG_CONFIG_LABEL: "all-1g.5gb"})),
         until_all(cluster, count, &selector)
     )?;
-    let (ours, peak) = (begun.elapsed(), fleet.peak_memory().context("no memory figure")?);
-    let each = |writes: u64| {
-        Ok::<_, anyhow::Error>(f64::from(u32::try_from(writes)?) / f64::from(u32::try_from(count)?))
-    };
-    let (patches, events) = (
-        each(cluster.writes(&["nodes"]).await? - before)? - 1.0,
-        each(cluster.writes(&["events"]).await? - events)?,
-    );
-    println!(
-        "{count} nodes repartitioned in {ours:.1?}, with {patches:.1} patches and {events:.1} Events each; at most {} MiB resident",
-        peak / 1024
-    );
+    let note =
+        |what: &str, figure| bench.note(Side::Ours, &format!("Fleet of {count} nodes: {what}"), figure);
+    note("one label repartitions all", Figure::Time(begun.elapsed()));
+    note("its writes to Nodes", Figure::Count(cluster.writes(&["nodes"]).await? - before - count as u64));
+    note("peak memory", Figure::KiB(usage::peak_memory(fleet.pid()?)?));
 
     let begun = Instant::now();
     for round in 0..10 {
         patch_all(cluster, count, json!({"bare": round.to_string()})).await?;
     }
-    println!(
-        "Ten patches to each took a bare client {:.1?}; the fleet took {:.2} times that",
-        begun.elapsed(),
-        ours.div_duration_f64(begun.elapsed())
-    );
+    note("a bare client patches each ten times", Figure::Time(begun.elapsed()));
 
     let begun = Instant::now();
     for number in 0..PODS {
@@ -86,6 +76,6 @@ pub async fn measure(cluster: &Cluster, count: usize) -> Result<()> {
             Ok((cluster.pods().list_metadata(&running).await?.items.len() == PODS).then_some(()))
         })
         .await?;
-    println!("{PODS} pods were scheduled on the new slices and ran within {:.1?}", begun.elapsed());
+    note(&format!("{PODS} pods are scheduled and run"), Figure::Time(begun.elapsed()));
     Ok(())
 }

@@ -1,71 +1,25 @@
 //! NVML in a child process.
 //!
 //! A call that hangs cannot be cancelled, a loaded library keeps the driver busy, and a crash in it would take the
-//! node's devices from the kubelet. Ending the child solves all three. The child is this same program, and
-//! answers one line of JSON with another.
+//! node's devices from the kubelet. Ending the child solves all three. The child is this same program.
 
-use std::fs::File;
-use std::io::{self, BufRead, Write};
+mod child;
+mod handle;
+
+use std::io;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Inventory, Xid};
-use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, ChildStdin, ChildStdout, Command};
-use tokio::sync::Mutex;
+use tokio::sync::{RwLock, RwLockWriteGuard};
 
-use crate::nvml::Nvml;
+use self::child::Request;
+pub use self::child::{WORKER_ARGUMENT, serve_worker};
+use self::handle::Worker;
 use crate::{Call, Code, DriverError, DriverGate, Gpus, Lock, LockFile, Reply, Roots, clients, within};
-
-/// A program that uses [`NvmlProcess`] calls [`serve_worker`] when this is its first argument.
-pub const WORKER_ARGUMENT: &str = "__nvml-worker";
-
-#[derive(Serialize, Deserialize)]
-enum Request {
-    Inventory,
-    Gpu(GpuUuid),
-    Perform(GpuUuid, Call),
-    /// Every answer carries the Xids so far, so this asks for nothing else.
-    Xids,
-}
-
-/// The child's main function. It ends when the parent does.
-pub fn serve_worker() -> io::Result<()> {
-    set_parent_process_death_signal(Some(Signal::KILL))?;
-    // Whatever the library prints must not reach the parent as an answer.
-    let mut answers = File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 3)?);
-    rustix::stdio::dup2_stdout(io::stderr())?;
-
-    let mut lines = io::stdin().lock().lines();
-    let Some(roots) = lines.next() else { return Ok(()) };
-    let (roots, untouched) = serde_json::from_str(&roots?)?;
-    let nvml = Nvml::open(roots, untouched);
-    for line in lines {
-        let xids = || nvml.as_ref().map(Nvml::xids).unwrap_or_default();
-        let nvml = nvml.as_ref().map_err(DriverError::clone);
-        let answer = match serde_json::from_str(&line?)? {
-            Request::Inventory => encode(&(nvml.and_then(Nvml::inventory), xids())),
-            Request::Gpu(uuid) => encode(&(nvml.and_then(|nvml| nvml.gpu(&uuid)), xids())),
-            Request::Perform(uuid, call) => {
-                encode(&(nvml.and_then(|nvml| nvml.perform(&uuid, call)), xids()))
-            }
-            Request::Xids => encode(&(nvml.map(drop), xids())),
-        };
-        answers.write_all(&answer?)?;
-    }
-    Ok(())
-}
-
-fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(value)?;
-    line.push(b'\n');
-    Ok(line)
-}
 
 /// The real GPUs of this machine. The child starts at the first call, and again whenever it had to go.
 pub struct NvmlProcess {
@@ -74,23 +28,33 @@ pub struct NvmlProcess {
     deadline: Duration,
     lock: LockFile,
     gate: Option<DriverGate>,
-    worker: Mutex<Option<Worker>>,
-    notes: std::sync::Mutex<Notes>,
+    /// Calls about one GPU each share the driver. Whatever concerns them all has it to itself.
+    turn: RwLock<()>,
+    notes: Mutex<Notes>,
 }
 
-/// What outlasts a worker.
 #[derive(Default)]
 struct Notes {
+    /// The one that new calls go to. An earlier one lasts until its calls have ended.
+    worker: Option<Arc<Worker>>,
     xids: Vec<Xid>,
     untouched: Vec<GpuIndex>,
     /// After a driver reload or a reset by someone else, only a new library sees a GPU again.
     missed_a_gpu: bool,
 }
 
-struct Worker {
-    child: Child,
-    requests: ChildStdin,
-    answers: BufReader<ChildStdout>,
+/// A call's share of a worker. Unless the call goes well, that worker gets no more: after a deadline or a cancelled
+/// caller it may be hanging.
+struct Share<'a> {
+    owner: &'a NvmlProcess,
+    worker: Arc<Worker>,
+    went_well: bool,
+}
+
+impl Drop for Share<'_> {
+    fn drop(&mut self) {
+        self.owner.notes().worker.take_if(|current| !self.went_well && Arc::ptr_eq(current, &self.worker));
+    }
 }
 
 impl NvmlProcess {
@@ -101,11 +65,11 @@ impl NvmlProcess {
         lock: LockFile,
         gate: Option<DriverGate>,
     ) -> Self {
-        Self { program, roots, deadline, lock, gate, worker: Mutex::default(), notes: Default::default() }
+        Self { program, roots, deadline, lock, gate, turn: RwLock::default(), notes: Default::default() }
     }
 
-    fn notes(&self) -> std::sync::MutexGuard<'_, Notes> {
-        self.notes.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn enter(&self) -> Result<(), DriverError> {
@@ -118,57 +82,62 @@ impl NvmlProcess {
         }
     }
 
-    async fn start(&self) -> io::Result<Worker> {
-        let mut command = Command::new(&self.program);
-        command.arg0("gpuwright").arg(WORKER_ARGUMENT).stdin(Stdio::piped()).stdout(Stdio::piped());
-        // In a group of its own, so that Ctrl-C does not end it in the middle of a change.
-        let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
-        let (Some(mut requests), Some(answers)) = (child.stdin.take(), child.stdout.take()) else {
-            return Err(io::ErrorKind::BrokenPipe.into());
+    fn share(&self) -> io::Result<Share<'_>> {
+        let Notes { worker, untouched, .. } = &mut *self.notes();
+        let worker = match worker {
+            Some(running) => running,
+            None => {
+                let opening = serde_json::to_string(&(&self.roots, untouched))?;
+                worker.insert(Arc::new(Worker::start(&self.program, opening)?))
+            }
         };
-        let opening = encode(&(&self.roots, &self.notes().untouched))?;
-        requests.write_all(&opening).await?;
-        Ok(Worker { child, requests, answers: BufReader::new(answers) })
+        Ok(Share { owner: self, worker: worker.clone(), went_well: false })
     }
 
     async fn ask<T: DeserializeOwned>(&self, doing: &str, request: Request) -> Result<T, DriverError> {
-        let mut slot = self.worker.lock().await;
-        // Taken out for the call, so that a deadline or a cancelled caller kills it instead of leaving an answer.
-        let running = slot.take();
+        let sets_mode = matches!(request, Request::Perform(_, Call::SetMode(_)));
+        let _turn = match request {
+            Request::Gpu(_) | Request::Perform(..) if !sets_mode => (Some(self.turn.read().await), None),
+            _ => (None, Some(self.turn.write().await)),
+        };
         if let Err(error) = self.enter() {
-            if let Some(worker) = running {
-                worker.stop(self.deadline).await;
-            }
+            let running = self.notes().worker.take();
+            self.stop(running).await;
             return Err(error);
         }
-        let exchange = async {
-            let mut worker = match running {
-                Some(worker) => worker,
-                None => self.start().await?,
-            };
-            let (answer, xids) = worker.exchange::<(Result<T, DriverError>, Vec<Xid>)>(&request).await?;
-            self.notes().xids.extend(xids);
-            Ok((worker, answer))
-        };
         let broken =
             |error: io::Error| DriverError::Host(format!("{doing} failed in the NVML process: {error}"));
-        let (worker, answer) = within(self.deadline, doing, async { exchange.await.map_err(broken) }).await?;
+        let mut share = self.share().map_err(broken)?;
+        let exchange = async { share.worker.exchange(request).await.map_err(broken) };
+        let (answer, xids): (Result<T, DriverError>, Vec<Xid>) =
+            within(self.deadline, doing, exchange).await?;
+        self.notes().xids.extend(xids);
         // A library that has lost its driver stays lost, and a mode change can renumber the GPU under it.
-        if answer.is_err() || matches!(request, Request::Perform(_, Call::SetMode(_))) {
-            worker.stop(self.deadline).await;
-        } else {
-            *slot = Some(worker);
-        }
+        share.went_well = answer.is_ok() && !sets_mode;
+        let worker = share.worker.clone();
+        drop(share);
+        self.stop(Some(worker)).await;
         answer
     }
 
-    /// Closes every handle that we have on the driver, until the next call.
-    async fn end_worker(&self) -> tokio::sync::MutexGuard<'_, Option<Worker>> {
-        let mut slot = self.worker.lock().await;
-        if let Some(worker) = slot.take() {
+    /// Does nothing to a worker that someone else still has.
+    async fn stop(&self, worker: Option<Arc<Worker>>) {
+        if let Some(worker) = worker.and_then(Arc::into_inner) {
             worker.stop(self.deadline).await;
         }
-        slot
+    }
+
+    /// Closes every handle that we have on the driver, until the next call.
+    async fn end_worker(&self) -> RwLockWriteGuard<'_, ()> {
+        let turn = self.turn.write().await;
+        let running = self.notes().worker.take();
+        self.stop(running).await;
+        turn
+    }
+
+    /// `None` while a call is under way.
+    fn has_idle_worker(&self) -> Option<bool> {
+        self.turn.try_write().ok().map(|_| self.notes().worker.is_some())
     }
 
     /// NVML has no call for a reset, so this runs the driver's own `nvidia-smi`.
@@ -199,24 +168,6 @@ impl NvmlProcess {
     }
 }
 
-impl Worker {
-    async fn exchange<T: DeserializeOwned>(&mut self, request: &Request) -> io::Result<T> {
-        let mut line = String::new();
-        let sent = self.requests.write_all(&encode(request)?).await;
-        if sent.is_err() || self.answers.read_line(&mut line).await? == 0 {
-            return Err(io::Error::other(format!("it ended with {}", self.child.wait().await?)));
-        }
-        Ok(serde_json::from_str(&line)?)
-    }
-
-    async fn stop(self, deadline: Duration) {
-        let Self { mut child, requests, .. } = self;
-        drop(requests);
-        // If it does not end by itself, dropping it kills it.
-        let _ = tokio::time::timeout(deadline, child.wait()).await;
-    }
-}
-
 #[async_trait]
 impl Gpus for NvmlProcess {
     async fn inventory(&self) -> Result<Inventory, DriverError> {
@@ -230,7 +181,7 @@ impl Gpus for NvmlProcess {
 
     async fn xids(&self) -> Vec<Xid> {
         // A worker that is busy brings them with its answer, and one that has gone is started by the next look.
-        if self.worker.try_lock().is_ok_and(|worker| worker.is_some()) {
+        if self.has_idle_worker() == Some(true) {
             drop(self.ask::<()>("asking for Xid errors", Request::Xids).await);
         }
         std::mem::take(&mut self.notes().xids)
@@ -276,7 +227,8 @@ impl Gpus for NvmlProcess {
     }
 
     async fn clients(&self, gpu: &Gpu) -> Vec<String> {
-        let ours = self.worker.lock().await.as_ref().and_then(|worker| worker.child.id());
+        let _turn = self.turn.write().await;
+        let ours = self.notes().worker.as_ref().and_then(|worker| worker.pid);
         let (proc, sys, minor) = (self.roots.proc(), self.roots.sys(), gpu.minor);
         tokio::task::spawn_blocking(move || clients::find(&proc, &sys, minor, ours)).await.unwrap_or_default()
     }
@@ -291,7 +243,7 @@ impl Gpus for NvmlProcess {
 
     fn stand_clear(&self, is_clear: bool) {
         let Some(gate) = &self.gate else { return };
-        if is_clear && self.worker.try_lock().is_ok_and(|worker| worker.is_none()) {
+        if is_clear && self.has_idle_worker() == Some(false) {
             gate.release();
         } else {
             // If this fails, the next call to the driver says why.

@@ -1,0 +1,131 @@
+//! Single programs on the simulated NVML library, with no cluster: calls to the driver, and the plugin's answers.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use gpuwright_sim::{Machine, Simulator, lay_out_driver_root, parse_spec};
+use gpuwright_testbed::{Recorder, Registered, Running};
+use tokio::process::Command;
+use tokio::time::Instant;
+
+use crate::table::Figure;
+use crate::{Bench, Side};
+
+/// A simulated machine, with one side's programs under NVIDIA's names.
+struct Host {
+    folder: tempfile::TempDir,
+    simulator: Simulator,
+}
+
+impl Host {
+    fn new(bench: &Bench, side: Side, gpus: &str) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("gw").tempdir_in("/tmp")?;
+        let (machine, place) = (Machine::new("bench", &parse_spec(gpus)?), folder.path().join("sim"));
+        let host = Self { simulator: Simulator::in_folder(&place, Some(machine.clone()))?, folder };
+        lay_out_driver_root(&host.path("root"), &machine, &place, &bench.library(), &bench.program)?;
+        for name in ["nvidia-mig-parted", "nvidia-device-plugin"] {
+            let program =
+                if let Side::Nvidia(folder) = side { folder.join(name) } else { bench.program.clone() };
+            std::os::unix::fs::symlink(program.canonicalize()?, host.path(name))?;
+        }
+        Ok(host)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// In a mount namespace of its own, since NVIDIA's programs have their paths built in.
+    fn command(&self, script: &str) -> Command {
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-c", script]).current_dir(&self.folder).env_clear();
+        command.env("PATH", "/usr/bin:/bin").env("LD_LIBRARY_PATH", self.path("root/usr/lib64"));
+        command.env("GPUWRIGHT_DRIVER_ROOT", self.path("root")).env("GPUWRIGHT_LOCK_DIR", self.path("lock"));
+        command
+    }
+
+    /// Returns whether it succeeded, and its calls.
+    async fn apply(&self, side: Side<'_>, layout: &str) -> Result<(bool, u64)> {
+        let entry = format!("{{devices: all, mig-enabled: true, mig-devices: {{{layout}}}}}");
+        fs::write(self.path("config.yaml"), format!("{{version: v1, mig-configs: {{wish: [{entry}]}}}}"))?;
+        self.simulator.with(|machine| machine.calls.clear())?;
+        let mounts = if side.is_ours() {
+            ""
+        } else {
+            "mount --bind root/sys /sys && mount --bind root/proc /proc && "
+        };
+        let output =
+            self.command(&format!("{mounts}exec ./nvidia-mig-parted apply -f config.yaml")).output().await?;
+        let (creates, destroys) = self.simulator.snapshot()?.creates_and_destroys();
+        Ok((output.status.success(), creates + destroys))
+    }
+
+    /// With the time from its start to its first list.
+    async fn start_plugin(&self, flags: &str) -> Result<(Running, Registered, Vec<String>, Duration)> {
+        const SOCKETS: &str = "/var/lib/kubelet/device-plugins";
+        drop(fs::remove_dir_all(self.path("plugins")));
+        let (mut recorder, begun) = (Recorder::listen(&self.path("plugins"))?, Instant::now());
+        let script = format!(
+            "mount -t tmpfs tmpfs /var/lib && mount --mkdir --bind plugins {SOCKETS} && \
+             exec ./nvidia-device-plugin --device-discovery-strategy nvml --driver-root-ctr-path $PWD/root {flags}"
+        );
+        let plugin = Running::spawn(&mut self.command(&script), &self.path("log"))?;
+        let mut resource = recorder.registration().await.map_err(|error| error.context(plugin.log()))?;
+        let ids = resource.devices().await?.into_iter().map(|(id, ..)| id).collect();
+        Ok((plugin, resource, ids, begun.elapsed()))
+    }
+}
+
+/// The median of up to `rounds`, and of fewer if they are slow.
+async fn repeat(rounds: usize, mut round: impl AsyncFnMut() -> Result<Duration>) -> Result<Figure> {
+    let (mut times, begun) = (Vec::new(), Instant::now());
+    while times.len() < rounds && begun.elapsed() < Duration::from_secs(5) {
+        times.push(round().await?);
+    }
+    Ok(Figure::median(times))
+}
+
+pub async fn calls(bench: &Bench, side: Side<'_>) -> Result<()> {
+    let host = Host::new(bench, side, "a100-sxm4-40gb")?;
+    let (six, seven) = (host.apply(side, "1g.5gb: 6").await?, host.apply(side, "1g.5gb: 7").await?);
+    let too_much = host.apply(side, "1g.5gb: 4, 2g.10gb: 2").await?;
+    ensure!((six.0, seven.0, too_much.0) == (true, true, false), "a layout was not judged as expected");
+    bench.note(side, "Create and destroy calls, from six 1g.5gb to seven", Figure::Count(seven.1));
+    bench.note(side, "The same, to a layout that cannot fit", Figure::Count(too_much.1));
+    let left = host.simulator.snapshot()?.gpus[0].instances.len();
+    bench.note(side, "Instances that this leaves", Figure::Share(left, 7));
+    Ok(())
+}
+
+pub async fn plugin(bench: &Bench, side: Side<'_>) -> Result<()> {
+    let host = Host::new(bench, side, "h100-sxm-80gb:8")?;
+    let start = repeat(11, async || Ok(host.start_plugin("").await?.3)).await?;
+    bench.note(side, "Start to the first device list", start);
+    let (_plugin, mut resource, ids, _) = host.start_plugin("").await?;
+    let allocate = async || {
+        let begun = Instant::now();
+        resource
+            .allocate(ids[..1].to_vec())
+            .await
+            .map(|_| begun.elapsed())
+            .map_err(|refusal| anyhow!(refusal))
+    };
+    bench.note(side, "Allocate", repeat(1001, allocate).await?);
+
+    let sharing = "{version: v1, sharing: {timeSlicing: {resources: [{name: gpu, replicas: 1000}]}}}";
+    for (gpus, config, size, what) in
+        [(16, "version: v1", 4, "4 of 16 GPUs"), (8, sharing, 100, "100 of 8,000 replicas")]
+    {
+        let host = Host::new(bench, side, &format!("h100-sxm-80gb:{gpus}"))?;
+        fs::write(host.path("plugin.yaml"), config)?;
+        let (_plugin, mut resource, ids, _) = host.start_plugin("--config-file plugin.yaml").await?;
+        let prefer = async || {
+            let (available, begun) = (ids.clone(), Instant::now());
+            resource.prefer(available, Vec::new(), size).await.map(|_| begun.elapsed())
+        };
+        bench.note(side, &format!("Preferred allocation, {what}"), repeat(11, prefer).await?);
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Either side's programs for a node, on the real kubelet and the simulated NVML library.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use gpuwright_agent::NodeView;
+use gpuwright_testbed::{Cluster, NODE, Outlook, Running, Stage};
+use serde_json::json;
+
+use crate::{Bench, Side, usage};
+
+const PROGRAMS: [&str; 5] = [
+    "nvidia-mig-parted",
+    "nvidia-mig-manager",
+    "nvidia-device-plugin",
+    "gpu-feature-discovery",
+    "config-manager",
+];
+
+/// NVIDIA's programs read `/proc` and `/sys` at fixed paths.
+const LAUNCHER: &str = r#"
+export LD_LIBRARY_PATH=/driver/usr/lib64 PATH=/nvidia:/usr/bin:/bin KUBECONFIG=/nvidia/kubeconfig NODE_NAME=node-1
+exec unshare --mount sh -c 'mount --bind /driver/sys /sys && mount --bind /driver/proc /proc && exec "$@"' sh "$@"
+"#;
+
+pub enum Stack {
+    Ours(Running),
+    Nvidia,
+}
+
+impl Stack {
+    /// Returns once the node has the config `first`, and some of `resource`.
+    pub async fn start(
+        bench: &Bench,
+        side: Side<'_>,
+        cluster: &Cluster,
+        configs: &str,
+        (first, resource): (&str, &str),
+    ) -> Result<Self> {
+        cluster.lay_out_driver(&bench.library()).await?;
+        let file = cluster.path(NODE).join("config.yaml");
+        fs::write(&file, configs)?;
+        cluster.select(first).await?;
+        let stack = match side {
+            Side::Ours => Self::Ours(cluster.start_on_nvml(&["--mig-config-file", &file.to_string_lossy()])?),
+            Side::Nvidia(folder) => start_nvidias(cluster, folder).await.map(|()| Self::Nvidia)?,
+        };
+        settles(cluster, resource).await?;
+        Ok(stack)
+    }
+
+    /// With NVIDIA's two config-managers, which the other benchmarks spare it.
+    pub async fn all_processes(&self, cluster: &Cluster) -> Result<Vec<u32>> {
+        let Self::Ours(agent) = self else {
+            let start = "sh /nvidia/run config-manager --node-label nvidia.com/device-plugin.config --config-file-srcdir /nvidia/none \
+                --config-file-dst /tmp/$i.yaml --fallback-strategies empty --send-signal=false";
+            cluster
+                .on_node(&format!("mkdir /nvidia/none; for i in 1 2; do {start} >/nvidia/$i.log 2>&1 & done"))
+                .await?;
+            let files = PROGRAMS.map(|name| cluster.path(NODE).join("nvidia").join(name));
+            let all = async || Ok(Some(usage::running(&files)?).filter(|pids| pids.len() == 5));
+            return cluster.until("NVIDIA's five processes", all).await;
+        };
+        usage::family(agent.pid()?)
+    }
+}
+
+pub async fn settles(cluster: &Cluster, resource: &str) -> Result<NodeView> {
+    let is_settled = |node: &NodeView| {
+        node.state() == Some("success")
+            && !node.is_fenced()
+            && [resource, gpuwright_testbed::churn::STEADY].iter().all(|name| node.count(name) > 0)
+    };
+    cluster.node_until(resource, is_settled).await
+}
+
+/// The manager restarts the other two by their labels, so those are DaemonSets.
+async fn start_nvidias(cluster: &Cluster, folder: &Path) -> Result<()> {
+    let home = cluster.path(NODE).join("nvidia");
+    fs::create_dir(&home)?;
+    for name in PROGRAMS {
+        fs::copy(folder.join(name), home.join(name))?;
+    }
+    fs::copy(cluster.path("kubeconfig"), home.join("kubeconfig"))?;
+    fs::write(home.join("run"), LAUNCHER)?;
+    let both = "--mig-strategy mixed --device-discovery-strategy nvml --driver-root-ctr-path /driver";
+    for (app, job, line) in [
+        ("nvidia-device-plugin-daemonset", "device-plugin", "nvidia-device-plugin"),
+        (
+            "gpu-feature-discovery",
+            "gpu-feature-discovery",
+            "gpu-feature-discovery --use-node-feature-api=false -o /tmp/features",
+        ),
+    ] {
+        let (label, line) = (
+            format!("nvidia.com/gpu.deploy.{job}"),
+            format!("chroot /host /bin/sh /nvidia/run {line} {both}"),
+        );
+        let container = json!({
+            "name": "main", "image": "localhost/busybox:1", "command": line.split(' ').collect::<Vec<_>>(),
+            "securityContext": {"privileged": true}, "volumeMounts": [{"name": "host", "mountPath": "/host"}],
+        });
+        let pod = json!({"nodeSelector": {&label: "true"}, "containers": [container], "volumes": [{"name": "host", "hostPath": {"path": "/"}}]});
+        let spec = json!({"selector": {"matchLabels": {"app": app}}, "template": {"metadata": {"labels": {"app": app}}, "spec": pod}});
+        let metadata = json!({"name": app, "namespace": "gpuwright"});
+        cluster
+            .apply(
+                &json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata, "spec": spec})
+                    .to_string(),
+            )
+            .await?;
+        cluster.label(&label, Some("true")).await?;
+    }
+    // It dials the node's bus whether or not it has anything to say.
+    let bus =
+        "mkdir -p /run/dbus && dbus-daemon --session --fork --address unix:path=/run/dbus/system_bus_socket";
+    let manager = "nvidia-mig-manager --config-file /config.yaml --host-root-mount / --default-gpu-clients-namespace gpuwright";
+    cluster
+        .on_node(&format!("{bus} >/dev/null 2>&1; sh /nvidia/run {manager} >/nvidia/manager.log 2>&1 &"))
+        .await
+        .map(drop)
+}

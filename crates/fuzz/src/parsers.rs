@@ -1,0 +1,129 @@
+//! No text causes a panic: when it is read, when a complaint about it is drawn, or when it is planned for.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use gpuwright_formats::checkpoint::Checkpoint;
+use gpuwright_formats::layout::LayoutFile;
+use gpuwright_formats::mig::{ConfigFile, MigConfigs};
+use gpuwright_formats::plugin::{PluginConfigs, PluginFile};
+use gpuwright_formats::topology::Topology;
+use gpuwright_formats::{
+    ClientsFile, Diagnostic, Document, HooksFile, Invalid, Kind, Source, claim, unit_override,
+};
+use gpuwright_model::{
+    Budget, Bus, Intent, Inventory, PciId, PluginSettings, ProfileName, ResourceName, Seat,
+};
+use gpuwright_planner::obstacles;
+use gpuwright_sim::{Capture, Machine, parse_spec};
+
+static MACHINE: LazyLock<(Machine, Inventory, Bus)> = LazyLock::new(|| {
+    let machine = Machine::new("fuzz", &parse_spec("a100-sxm4-40gb,h100-sxm-80gb,l4").unwrap());
+    (machine.clone(), inventory(&machine), machine.bus())
+});
+
+pub(crate) fn inventory(machine: &Machine) -> Inventory {
+    Inventory {
+        gpus: machine.indices().flat_map(|index| machine.describe(index)).collect(),
+        ..Inventory::default()
+    }
+}
+
+fn draw(complaints: &[Diagnostic]) {
+    complaints.iter().take(8).for_each(|complaint| assert!(!complaint.render().is_empty()));
+}
+
+fn accepted<T>(outcome: Result<T, Invalid>) -> Option<T> {
+    outcome.inspect_err(|invalid| draw(&invalid.0)).ok()
+}
+
+fn plan(intent: &Intent, settings: &PluginSettings) {
+    obstacles(&MACHINE.1, &MACHINE.2, intent, &settings.scheme());
+}
+
+/// Every format that is YAML or JSON.
+pub fn files(bytes: &[u8]) -> bool {
+    let Some(source) = accepted(Source::decode("f", bytes).map_err(Invalid::from)) else { return false };
+    accepted(PluginConfigs::parse(&source).choose(Some("default"), &[]));
+    let placed =
+        accepted(MigConfigs::from_annotation(&source)).and_then(|it| accepted(it.select(None, &MACHINE.1)));
+    placed.inspect(|selection| plan(&selection.intent, &PluginSettings::default()));
+    gpuwright_formats::documents(&source).iter().filter_map(document).count() > 0
+}
+
+fn document(document: &Document) -> Option<()> {
+    let (json, (_, inventory, bus), usual) = (document.json(), &*MACHINE, PluginSettings::default());
+    drop((claim::allotments(&json), claim::check_configs(&json)));
+    match document.kind? {
+        Kind::MigConfigs => {
+            let file = accepted(ConfigFile::from_document(document))?;
+            draw(&file.warnings_beside(Some("")));
+            let select = |name: &String| {
+                file.select(Some(name)).and_then(|(name, config)| config.compile(name, inventory))
+            };
+            file.configs
+                .keys()
+                .take(3)
+                .filter_map(|name| accepted(select(name)))
+                .for_each(|it| plan(&it.intent, &usual));
+        }
+        Kind::Layout => {
+            let intent = accepted(LayoutFile::from_document(document))?.layout.compile(&Seat::all(
+                inventory,
+                bus,
+                &BTreeMap::new(),
+            ));
+            plan(&intent, &intent.plugin_settings());
+        }
+        Kind::PluginConfig => {
+            let file = accepted(PluginFile::from_document(document))?;
+            draw(&file.warnings);
+            plan(&Intent::default(), &file.settings);
+        }
+        Kind::Checkpoint => drop(accepted(accepted(Checkpoint::from_document(document))?.compile(inventory))),
+        Kind::Hooks => draw(&accepted(HooksFile::from_document(document))?.warnings),
+        Kind::Clients => draw(&accepted(ClientsFile::from_document(document))?.warnings),
+        Kind::Topology => {
+            let pools = accepted(Topology::from_document(document, &BTreeMap::new()))?.pools;
+            pools.into_values().filter_map(accepted).for_each(|pool| drop(gpuwright_fleet::Shape::of(&pool)));
+        }
+        Kind::ClusterPolicy => drop(gpuwright_operator::review_policy(&json["spec"])),
+    }
+    Some(())
+}
+
+/// What comes from flags, labels and annotations. A name that is read is written so that it reads the same.
+pub fn words(bytes: &[u8]) -> bool {
+    let text = &*String::from_utf8_lossy(bytes);
+    let profile = text.parse::<ProfileName>().ok().or(ProfileName::from_dotted(text)).inspect(|name| {
+        assert_eq!(name.to_string().parse().ok().as_ref(), Some(name));
+        assert_eq!(ProfileName::from_dotted(&name.dotted()).as_ref(), Some(name));
+    });
+    let id = text.parse::<PciId>().inspect(|id| assert_eq!(id.to_string().parse().ok(), Some(*id)));
+    let (existing, name) = text.rsplit_once('|').unwrap_or(("", text));
+    let selected = unit_override::select(existing, name);
+    assert_eq!(unit_override::select(&selected, name).lines().last(), selected.lines().last());
+    [
+        profile.is_some(),
+        id.is_ok(),
+        text.parse::<Budget>().is_ok(),
+        ResourceName::chosen(text).is_ok(),
+        parse_spec(text).is_ok(),
+        gpuwright_fleet::apply_faults(&mut MACHINE.0.clone(), text, false).is_ok(),
+    ]
+    .contains(&true)
+}
+
+/// A capture comes from a stranger's bug report, and describes hardware that the planner then has to take.
+pub fn captures(bytes: &[u8]) -> bool {
+    let Ok(machine) = Capture::parse(&String::from_utf8_lossy(bytes)).and_then(|it| it.machine("fuzz"))
+    else {
+        return false;
+    };
+    let inventory = inventory(&machine);
+    if let Some(selection) = accepted(MigConfigs::Generated.select(Some("all-balanced"), &inventory)) {
+        obstacles(&inventory, &machine.bus(), &selection.intent, &PluginSettings::default().scheme());
+    }
+    drop(gpuwright_formats::mig::generate(&inventory).map(|file| file.yaml()));
+    true
+}

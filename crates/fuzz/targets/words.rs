@@ -1,0 +1,3 @@
+#![cfg_attr(fuzzing, no_main)]
+
+gpuwright_fuzz::target!(words);

@@ -1,0 +1,167 @@
+//! Makes the pages in `docs/reference`, and fails when they are stale. `INSTA_UPDATE=always` rewrites them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::{Arg, Command, CommandFactory};
+use gpuwright_formats::{Source, documents};
+use gpuwright_model::join;
+use serde_json::Value;
+
+fn path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(name)
+}
+
+fn yaml(name: &str) -> Value {
+    // Manifests of other kinds than ours are passed over.
+    let text = fs::read_to_string(path(name)).unwrap().replacen("\nkind: Custom", "\nwas: Custom", 1);
+    documents(&Source::decode(name, text.as_bytes()).unwrap())[0].json()
+}
+
+fn assert_current(name: &str, title: &str, from: &str, body: &str) {
+    let (path, page) =
+        (path(&format!("docs/reference/{name}.md")), format!("# {title}\n\nGenerated from {from}.\n{body}"));
+    if std::env::var("INSTA_UPDATE").is_ok_and(|when| when == "always") {
+        fs::write(&path, &page).unwrap();
+    }
+    assert!(
+        fs::read_to_string(&path).unwrap() == page,
+        "{name}.md is stale; run this test with INSTA_UPDATE=always"
+    );
+}
+
+fn code(text: impl std::fmt::Display) -> String {
+    Some(text.to_string()).filter(|text| !text.is_empty()).map(|text| format!("`{text}`")).unwrap_or_default()
+}
+
+fn prose(text: impl std::fmt::Display) -> String {
+    text.to_string().replace('<', "&lt;").replace('*', r"\*").replace('\n', " ")
+}
+
+fn table<const N: usize>(head: [&str; N], rows: Vec<[String; N]>) -> String {
+    let row =
+        |cells: [String; N]| format!("| {} |\n", cells.map(|cell| cell.replace('|', r"\|")).join(" | "));
+    if rows.is_empty() {
+        return String::new();
+    }
+    format!(
+        "\n{}|{}\n{}",
+        row(head.map(str::to_owned)),
+        "---|".repeat(N),
+        rows.into_iter().map(row).collect::<String>()
+    )
+}
+
+fn flag(argument: &Arg) -> [String; 4] {
+    let takes_value = argument.get_action().takes_values();
+    let value = argument.get_value_names().filter(|_| takes_value).map(|names| names[0].to_string());
+    let names = [
+        argument.get_short().map(|short| format!("-{short},")),
+        argument.get_long().map(|long| format!("--{long}")),
+        value,
+    ];
+    let mut about: Vec<_> = argument.get_help().map(prose).into_iter().collect();
+    let choices = argument.get_possible_values();
+    about.extend(
+        (takes_value && !choices.is_empty())
+            .then(|| format!("One of {}", join(choices.iter().map(|it| code(it.get_name()))))),
+    );
+    [
+        code(names.into_iter().flatten().collect::<Vec<_>>().join(" ")),
+        code(argument.get_env().unwrap_or_default().display()),
+        code(join(argument.get_default_values().iter().map(|value| value.display()))),
+        about.join(". "),
+    ]
+}
+
+fn section(command: &Command, line: &str) -> String {
+    let flags = table(
+        ["Flag", "Variable", "Default", ""],
+        command.get_arguments().filter(|it| !it.is_hide_set()).map(flag).collect(),
+    );
+    let inner = command
+        .get_subcommands()
+        .filter(|inner| !inner.is_hide_set())
+        .map(|inner| section(inner, &format!("{line} {}", inner.get_name())));
+    let about = command.get_about().map(prose).unwrap_or_default();
+    format!("\n## `{line}`\n\n{}.\n{flags}{}", about.trim_end_matches('.'), inner.collect::<String>())
+}
+
+#[test]
+fn the_page_of_commands_is_current() {
+    let from = "the program. A command also takes the flags of those above it";
+    assert_current("commands", "Commands", from, &section(&crate::Cli::command(), "gpuwright"));
+}
+
+fn leaves(path: String, value: &Value) -> Vec<(String, String)> {
+    match value.as_object().filter(|fields| !fields.is_empty()) {
+        Some(fields) => {
+            fields.iter().flat_map(|(key, inner)| leaves(format!("{path}.{key}"), inner)).collect()
+        }
+        None => vec![(path[1..].to_owned(), code(value))],
+    }
+}
+
+#[test]
+fn the_page_of_chart_values_is_current() {
+    let (text, mut rows) = (fs::read_to_string(path("charts/gpuwright/values.yaml")).unwrap(), Vec::new());
+    let (values, mut parent, mut comment) =
+        (leaves(String::new(), &yaml("charts/gpuwright/values.yaml")), "", Vec::new());
+    for line in text.lines() {
+        if let Some(words) = line.trim().strip_prefix("# ") {
+            comment.push(words);
+            continue;
+        }
+        let (key, about) = (line.split(':').next().unwrap(), prose(std::mem::take(&mut comment).join(" ")));
+        let name = key.strip_prefix("  ").map_or_else(|| key.to_owned(), |key| format!("{parent}.{key}"));
+        parent = if key.starts_with(' ') { parent } else { key };
+        if let Some((_, default)) = values.iter().find(|(path, _)| *path == name) {
+            assert!(!about.is_empty(), "{name} has no comment");
+            rows.push([code(name), default.clone(), about]);
+        }
+    }
+    assert_eq!(rows.len(), values.len());
+    let defaults = |chart: &str| {
+        let all = leaves(String::new(), &yaml("charts/gpuwright/files/defaults.yaml")[chart]);
+        table(["Value", "Default"], all.into_iter().map(|(name, default)| [code(name), default]).collect())
+    };
+    let body = format!(
+        "{}\n## Defaults for the GPU Operator's values\n{}\n## Defaults for the device plugin chart's values, with `agentOnly`\n{}",
+        table(["Value", "Default", ""], rows),
+        defaults("operator"),
+        defaults("agentOnly")
+    );
+    assert_current("values", "Chart values", "the chart", &body);
+}
+
+fn fields(path: &str, schema: &Value) -> Vec<[String; 3]> {
+    let field = |(name, inner): (&String, &Value)| {
+        let (path, kind) = (format!("{path}{name}"), inner["type"].as_str().unwrap_or("integer or string"));
+        let own = [code(&path), kind.to_owned(), prose(inner["description"].as_str().unwrap_or_default())];
+        [vec![own], fields(&format!("{path}."), inner), fields(&format!("{path}[]."), &inner["items"])]
+            .concat()
+    };
+    schema["properties"].as_object().into_iter().flatten().flat_map(field).collect()
+}
+
+#[test]
+fn the_page_of_custom_resources_is_current() {
+    let section = |name: &str| {
+        let spec = &yaml(&format!("charts/gpuwright/crds/{name}.yaml"))["spec"];
+        let (version, text) = (&spec["versions"][0], |value: &Value| value.as_str().unwrap().to_owned());
+        let schema = &version["schema"]["openAPIV3Schema"];
+        let (kind, api) =
+            (text(&spec["names"]["kind"]), format!("{}/{}", text(&spec["group"]), text(&version["name"])));
+        format!(
+            "\n## {kind}, `{api}`\n\n{}\n{}",
+            text(&schema["description"]),
+            table(["Field", "Type", ""], fields("", schema))
+        )
+    };
+    assert_current(
+        "resources",
+        "Custom resources",
+        "the chart's CRDs",
+        &["gpulayouts", "gpunodes", "clusterpolicies"].map(section).concat(),
+    );
+}

@@ -1,0 +1,83 @@
+//! `cargo xtask test`, which is what CI runs.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, anyhow};
+
+use crate::tools::{Python, Tools};
+use crate::{cargo, run};
+
+const SCRIPTS: [&str; 5] =
+    [".ci/run", "xtask/cluster.sh", "xtask/lint.sh", "examples/kind/up.sh", "crates/testbed/stand-in.sh"];
+
+/// What this machine has been able to get.
+struct Kit {
+    shellcheck: Option<PathBuf>,
+    actionlint: Option<PathBuf>,
+    python: Option<Python>,
+    /// Parts of the names of the tests that lack their program.
+    skipped: Vec<&'static str>,
+    has_cluster: bool,
+}
+
+fn install(tools: &Tools) -> Result<Kit> {
+    let python = tools.optional("the tests with NVIDIA's header and Python binding", Tools::python)?;
+    let mut skipped = if python.is_some() { Vec::new() } else { vec!["header", "python"] };
+    for (program, package, tests) in [
+        ("dbus-daemon", "dbus", "over_the_bus"),
+        ("systemd-analyze", "systemd", "systemd_accepts"),
+        ("dpkg-deb", "dpkg", "debian_package"),
+    ] {
+        let found =
+            tools.optional(&format!("the test with {program}"), |tools| tools.system(program, package))?;
+        skipped.extend(found.is_none().then_some(tests));
+    }
+    Ok(Kit {
+        shellcheck: tools.optional("shellcheck", |tools| tools.conda("shellcheck", "shellcheck=0.11"))?,
+        actionlint: tools.optional("actionlint", |tools| tools.conda("actionlint", "actionlint=1.7"))?,
+        has_cluster: tools.optional("the tests on the real cluster", Tools::cluster)?.is_some(),
+        python,
+        skipped,
+    })
+}
+
+/// Builds with clippy as the compiler of our own crates, so a warning from either is an error.
+fn linted(line: &str) -> Result<Command> {
+    let mut command = cargo(line);
+    command.env("RUSTC_WORKSPACE_WRAPPER", std::env::current_dir()?.join("xtask/lint.sh"));
+    Ok(command)
+}
+
+pub fn run_all(tools: &Tools) -> Result<()> {
+    run(&mut cargo("fmt --all --check"))?;
+    // Installing mostly waits for downloads.
+    let kit = std::thread::scope(|scope| {
+        let kit = scope.spawn(|| install(tools));
+        run(&mut linted("test --workspace --locked --no-run")?)?;
+        kit.join().map_err(|_| anyhow!("installing the tools panicked"))?
+    })?;
+    // The programs that no test runs.
+    run(&mut linted("build --workspace --locked --bins --tests")?)?;
+    if let Some(shellcheck) = kit.shellcheck {
+        run(Command::new(shellcheck).args(SCRIPTS))?;
+    }
+    if let Some(actionlint) = kit.actionlint {
+        run(Command::new(actionlint).args([".github/workflows/release.yml", "examples/kind/workflow.yml"]))?;
+    }
+    run(&mut linted("test --workspace --locked")?)?;
+
+    let mut with_tools = linted("test --workspace --locked -- --ignored with_tools")?;
+    if let Some(python) = kit.python {
+        run(Command::new(python.ruff).args(["check", "--no-cache", "crates"]))?;
+        with_tools.env("TOOLS_PYTHON", python.interpreter).env("NVML_HEADER", python.header);
+    }
+    run(with_tools.args(kit.skipped.iter().flat_map(|name| ["--skip", name])))?;
+    if kit.has_cluster {
+        // A cluster mostly waits, but needs a core while it starts.
+        run(&mut linted(
+            "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2",
+        )?)?;
+    }
+    Ok(())
+}
