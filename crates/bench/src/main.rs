@@ -6,6 +6,7 @@ mod fleet;
 mod growth;
 mod operator;
 mod programs;
+mod registrar;
 mod soak;
 mod stack;
 mod table;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 use gpuwright_testbed::{Cluster, NFD_GPU, Running, on_host_driver};
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -10,7 +10,7 @@ use kube::Api;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::core::PartialObjectMeta;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::table::Figure;
 use crate::{Bench, Side, usage};
@@ -59,7 +59,7 @@ fn memory(operator: &Running) -> Result<Figure> {
 fn start(cluster: &Cluster, side: Side) -> Result<Running> {
     let Side::Nvidia(folder) = side else { return cluster.start_operator("bench") };
     let script =
-        "mount -t tmpfs tmpfs /opt && mount --mkdir --bind assets /opt/gpu-operator && exec ./gpu-operator";
+        "mount -t tmpfs tmpfs /opt && mount --mkdir --bind opt /opt/gpu-operator && exec ./gpu-operator";
     let mut command = tokio::process::Command::new("unshare");
     command
         .args(["--mount", "sh", "-c", script])
@@ -107,7 +107,9 @@ async fn label(bench: &Bench, side: Side<'_>, cluster: &Cluster, count: usize) -
     cluster.add_nodes(names(0..count), &node()).await?;
     let (before, begun) = (cluster.writes(&["nodes"]).await?, Instant::now());
     let operator = start(cluster, side)?;
-    until_labelled(cluster, &last(count)).await?;
+    timeout(Duration::from_secs(300), until_labelled(cluster, &last(count)))
+        .await
+        .context("the nodes are not labelled")??;
     let note = |what: &str, figure| bench.note(side, &format!("Operator, {count} nodes: {what}"), figure);
     note("time until labelled", Figure::Time(begun.elapsed()));
     sleep(Duration::from_secs(5)).await;

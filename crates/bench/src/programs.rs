@@ -4,14 +4,15 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use gpuwright_sim::{Machine, Simulator, lay_out_driver_root, parse_spec};
-use gpuwright_testbed::{Recorder, Registered, Running};
+use gpuwright_testbed::{Registered, Running};
+use tokio::net::{UnixListener, UnixStream};
 use tokio::process::Command;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::table::Figure;
-use crate::{Bench, Side};
+use crate::{Bench, Side, registrar};
 
 /// A simulated machine, with one side's programs under NVIDIA's names.
 struct Host {
@@ -63,18 +64,25 @@ impl Host {
     }
 
     /// With the time from its start to its first list.
-    async fn start_plugin(&self, flags: &str) -> Result<(Running, Registered, Vec<String>, Duration)> {
+    async fn start_plugin(
+        &self,
+        flags: &str,
+    ) -> Result<((Running, UnixStream), Registered, Vec<String>, Duration)> {
         const SOCKETS: &str = "/var/lib/kubelet/device-plugins";
         drop(fs::remove_dir_all(self.path("plugins")));
-        let (mut recorder, begun) = (Recorder::listen(&self.path("plugins"))?, Instant::now());
+        fs::create_dir(self.path("plugins"))?;
+        let (listener, begun) = (UnixListener::bind(self.path("plugins/kubelet.sock"))?, Instant::now());
         let script = format!(
             "mount -t tmpfs tmpfs /var/lib && mount --mkdir --bind plugins {SOCKETS} && \
              exec ./nvidia-device-plugin --device-discovery-strategy nvml --driver-root-ctr-path $PWD/root {flags}"
         );
         let plugin = Running::spawn(&mut self.command(&script), &self.path("log"))?;
-        let mut resource = recorder.registration().await.map_err(|error| error.context(plugin.log()))?;
+        let (mut connection, _) =
+            timeout(Duration::from_secs(60), listener.accept()).await.with_context(|| plugin.log())??;
+        let mut resource =
+            Registered::open(&self.path("plugins"), registrar::take(&mut connection).await?).await?;
         let ids = resource.devices().await?.into_iter().map(|(id, ..)| id).collect();
-        Ok((plugin, resource, ids, begun.elapsed()))
+        Ok(((plugin, connection), resource, ids, begun.elapsed()))
     }
 }
 

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::{Bench, Side, usage};
 
+/// All but the first keep running.
 const PROGRAMS: [&str; 5] = [
     "nvidia-mig-parted",
     "nvidia-mig-manager",
@@ -53,12 +54,13 @@ impl Stack {
     /// With NVIDIA's two config-managers, which the other benchmarks spare it.
     pub async fn all_processes(&self, cluster: &Cluster) -> Result<Vec<u32>> {
         let Self::Ours(agent) = self else {
-            let start = "sh /nvidia/run config-manager --node-label nvidia.com/device-plugin.config --config-file-srcdir /nvidia/none \
-                --config-file-dst /tmp/$i.yaml --fallback-strategies empty --send-signal=false";
+            let start = "sh /nvidia/run config-manager --node-label nvidia.com/device-plugin.config --config-file-srcdir /nvidia/configs \
+                --config-file-dst /tmp/$i.yaml --default-config default --send-signal=false";
             cluster
-                .on_node(&format!("mkdir /nvidia/none; for i in 1 2; do {start} >/nvidia/$i.log 2>&1 & done"))
+                .on_node(&format!("mkdir /nvidia/configs; echo version: v1 >/nvidia/configs/default; for i in 1 2; do {start} >/nvidia/$i.log 2>&1 & done"))
                 .await?;
-            let files = PROGRAMS.map(|name| cluster.path(NODE).join("nvidia").join(name));
+            let files: Vec<_> =
+                PROGRAMS[1..].iter().map(|name| cluster.path(NODE).join("nvidia").join(name)).collect();
             let all = async || Ok(Some(usage::running(&files)?).filter(|pids| pids.len() == 5));
             return cluster.until("NVIDIA's five processes", all).await;
         };

@@ -106,7 +106,7 @@ exports! {
         let (index, activation) = (device.gpu()?, activation.checked()?);
         let mode = *[MigMode::Off, MigMode::On].get(mode as usize).ok_or(Code::INVALID_ARGUMENT)?;
         session::begin(Operation::SetMode, index)?;
-        activation.put(machine(|machine| machine.set_mode(index, mode))?.map_or(0, |code| code.0))
+        activation.put(session::edit(|machine| machine.set_mode(index, mode))?.map_or(0, |code| code.0))
     }
 
     fn nvmlDeviceGetGpuInstanceProfileInfo(device: sys::nvmlDevice_t, index: u32, out: *mut sys::nvmlGpuInstanceProfileInfo_t) {

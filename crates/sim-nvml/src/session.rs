@@ -72,7 +72,11 @@ pub fn enter(name: &str, body: impl FnOnce() -> Result) -> u32 {
             || if name.starts_with("nvmlInit") { open() } else { Err(Code::UNINITIALIZED) },
             Ok,
         )?;
-        view(&simulator, |machine| machine.begin_function(name)).flatten().map_or(Ok(()), Effect::suffer)?;
+        if simulator.look(|machine| !machine.faults.is_empty()).unwrap_or(false) {
+            view(&simulator, |machine| machine.begin_function(name))
+                .flatten()
+                .map_or(Ok(()), Effect::suffer)?;
+        }
         body()
     };
     catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(Code::UNKNOWN)).err().map_or(0, |code| code.0)
@@ -115,9 +119,27 @@ fn view<T>(simulator: &Simulator, act: impl FnOnce(&mut Machine) -> T) -> Option
     Some(act(&mut machine))
 }
 
-pub fn machine<T>(act: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
-    let (simulator, _) = session().clone().ok_or(Code::UNINITIALIZED)?;
-    within(&simulator, act)
+fn is_confined(simulator: &Simulator) -> bool {
+    container(simulator).is_some() || visible_devices().is_some()
+}
+
+fn simulator() -> Result<Simulator> {
+    Ok(session().as_ref().ok_or(Code::UNINITIALIZED)?.0.clone())
+}
+
+/// Programs make thousands of calls that only read, so those copy and lock nothing.
+pub fn machine<T>(read: impl FnOnce(&Machine) -> Result<T>) -> Result<T> {
+    let simulator = simulator()?;
+    if is_confined(&simulator) {
+        return within(&simulator, |machine| read(machine));
+    }
+    let loaded =
+        |machine: &Machine| if machine.driver_loaded { read(machine) } else { Err(Code::DRIVER_NOT_LOADED) };
+    simulator.look(loaded).unwrap_or(Err(Code::UNKNOWN))
+}
+
+pub fn edit<T>(act: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
+    within(&simulator()?, act)
 }
 
 pub fn gpu<T>(index: GpuIndex, read: impl FnOnce(&SimGpu) -> Result<T>) -> Result<T> {
@@ -126,14 +148,13 @@ pub fn gpu<T>(index: GpuIndex, read: impl FnOnce(&SimGpu) -> Result<T>) -> Resul
 
 /// Counts a call, and suffers any fault that is set on its kind.
 pub fn begin(operation: Operation, index: GpuIndex) -> Result {
-    if operation != Operation::Read
-        && session()
-            .as_ref()
-            .is_some_and(|(simulator, _)| container(simulator).is_some() || visible_devices().is_some())
-    {
-        return Err(Code::NO_PERMISSION);
+    match operation {
+        Operation::Read if machine(|machine| Ok(machine.faults.is_empty()))? => return Ok(()),
+        Operation::Read => {}
+        _ if is_confined(&simulator()?) => return Err(Code::NO_PERMISSION),
+        _ => {}
     }
-    machine(|machine| Ok(machine.begin(operation, index)))?.map_or(Ok(()), Effect::suffer)
+    edit(|machine| Ok(machine.begin(operation, index)))?.map_or(Ok(()), Effect::suffer)
 }
 
 pub fn change<T>(
@@ -142,5 +163,5 @@ pub fn change<T>(
     act: impl FnOnce(&mut SimGpu) -> Result<T>,
 ) -> Result<T> {
     begin(operation, index)?;
-    machine(|machine| act(machine.gpu_mut(index)?))
+    edit(|machine| act(machine.gpu_mut(index)?))
 }

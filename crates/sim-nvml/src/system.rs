@@ -14,14 +14,14 @@ use crate::session::{self, machine};
 
 fn gpu_handle(index: GpuIndex) -> Result<sys::nvmlDevice_t> {
     session::begin(Operation::Read, index)?;
-    machine(|machine| {
-        machine.gpu(index)?;
-        machine.attached.insert((std::process::id(), index));
-        Ok(Place::of(index).handle(Kind::Gpu))
-    })
+    let ours = (std::process::id(), index);
+    if !machine(|machine| machine.gpu(index).map(|_| machine.attached.contains(&ours)))? {
+        session::edit(|machine| Ok(machine.attached.insert(ours)))?;
+    }
+    Ok(Place::of(index).handle(Kind::Gpu))
 }
 
-fn mig_handle(machine: &mut Machine, uuid: &str) -> Result<sys::nvmlDevice_t> {
+fn mig_handle(machine: &Machine, uuid: &str) -> Result<sys::nvmlDevice_t> {
     let mut all = machine.indices().zip(&machine.gpus).flat_map(|(index, gpu)| mig_devices(index, gpu));
     all.find(|(_, part)| part.uuid.as_str() == uuid)
         .map(|(place, _)| place.handle(Kind::MigDevice))
@@ -66,7 +66,7 @@ exports! {
 
     fn nvmlDeviceGetHandleByPciBusId | nvmlDeviceGetHandleByPciBusId_v2 (address: *const c_char, device: *mut sys::nvmlDevice_t) {
         let address = address.text()?;
-        let find = |machine: &mut Machine| {
+        let find = |machine: &Machine| {
             machine.indices().zip(&machine.gpus).find(|(_, gpu)| gpu.is_at(&address)).map(|(index, _)| index).ok_or(Code::NOT_FOUND)
         };
         device.put(gpu_handle(machine(find)?)?)

@@ -70,12 +70,16 @@ impl Simulator {
         }
     }
 
-    /// The machine as it is. This writes nothing, so it works on a read-only mount and in any PID namespace.
+    /// Reads the machine as it is. This writes and locks nothing, so it works on a read-only mount and in any PID namespace.
+    pub fn look<T>(&self, read: impl FnOnce(&Machine) -> T) -> Result<T, SimError> {
+        let Place::Folder(folder, cache) = &*self.0 else { return self.with(|machine| read(machine)) };
+        let (mut cache, path) = (cache.lock().unwrap_or_else(PoisonError::into_inner), folder.join(FILE));
+        let loaded = load(&path, cache.take())?;
+        Ok(read(&cache.insert(loaded).1))
+    }
+
     pub fn snapshot(&self) -> Result<Machine, SimError> {
-        let Some(path) = self.folder().map(|folder| folder.join(FILE)) else {
-            return self.with(|machine| machine.clone());
-        };
-        parse(&path, &fs::read(&path).map_err(io_error(&path))?)
+        self.look(Machine::clone)
     }
 
     /// Reads or changes the machine in one step, which other processes see whole or not at all.
@@ -89,11 +93,7 @@ impl Simulator {
         let mut cache = cache.lock().unwrap_or_else(PoisonError::into_inner);
         let _lock = lock(folder)?;
         let path = folder.join(FILE);
-        let bytes = fs::read(&path).map_err(io_error(&path))?;
-        let before = match cache.take() {
-            Some((cached, machine)) if cached == bytes => machine,
-            _ => parse(&path, &bytes)?,
-        };
+        let (bytes, before) = load(&path, cache.take())?;
         let mut machine = before.clone();
         // A process that was killed could not say that it had closed the library.
         let own = std::process::id();
@@ -128,6 +128,14 @@ impl Drop for FolderLock {
 
 fn lock(folder: &Path) -> Result<FolderLock, SimError> {
     File::open(folder).and_then(|file| file.lock().map(|()| FolderLock(file))).map_err(io_error(folder))
+}
+
+fn load(path: &Path, earlier: Option<(Vec<u8>, Machine)>) -> Result<(Vec<u8>, Machine), SimError> {
+    let bytes = fs::read(path).map_err(io_error(path))?;
+    match earlier {
+        Some((cached, machine)) if cached == bytes => Ok((bytes, machine)),
+        _ => parse(path, &bytes).map(|machine| (bytes, machine)),
+    }
 }
 
 fn parse(path: &Path, bytes: &[u8]) -> Result<Machine, SimError> {

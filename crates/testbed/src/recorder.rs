@@ -61,16 +61,20 @@ impl Recorder {
             .ok()
             .flatten()
             .context("no plugin registered")?;
-        let socket = self.folder.join(&request.endpoint);
-        let mut client = DevicePluginClient::new(
-            Endpoint::from_shared(format!("unix:{}", socket.display()))?.connect().await?,
-        );
-        let lists = client.list_and_watch(wire::Empty {}).await?.into_inner();
-        Ok(Registered { resource: request.resource_name, socket, client, lists })
+        Registered::open(&self.folder, request).await
     }
 }
 
 impl Registered {
+    pub async fn open(folder: &Path, request: wire::RegisterRequest) -> Result<Self> {
+        let socket = folder.join(&request.endpoint);
+        let mut client = DevicePluginClient::new(
+            Endpoint::from_shared(format!("unix:{}", socket.display()))?.connect().await?,
+        );
+        let lists = client.list_and_watch(wire::Empty {}).await?.into_inner();
+        Ok(Self { resource: request.resource_name, socket, client, lists })
+    }
+
     /// The next list that has a Healthy device, with each device's ID, health and NUMA node.
     pub async fn devices(&mut self) -> Result<Vec<(String, bool, Option<i64>)>> {
         loop {
