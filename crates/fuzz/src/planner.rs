@@ -1,12 +1,11 @@
 //! Any sequence of wishes and holds on any model, judged by the simulator.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use gpuwright_formats::Source;
 use gpuwright_formats::checkpoint::{self, Checkpoint};
 use gpuwright_formats::mig::{ConfigFile, export};
-use gpuwright_machine::{Call, Reply};
-use gpuwright_model::{Change, Gpu, GpuIndex, Holder, Holds, Layout, MigWish, Role, Step, Verdict};
+use gpuwright_model::{Gpu, GpuIndex, Holder, Holds, Layout, MigWish, Role, Verdict};
 use gpuwright_planner::plan_gpu;
 use gpuwright_sim::{Machine, catalogue};
 
@@ -59,7 +58,7 @@ fn round(machine: &mut Machine, held: u8, wanted: &[u8]) -> bool {
         assert_eq!(verdict == Verdict::Unchanged, gpu.layout() == layout);
         return false;
     };
-    execute(machine, change);
+    machine.follow(GPU, &change.steps).unwrap();
     let after = machine.describe(GPU).unwrap();
     assert_eq!(after.layout(), layout);
     assert_eq!(plan_gpu(&after, &role, &[], &holds), Verdict::Unchanged);
@@ -67,25 +66,6 @@ fn round(machine: &mut Machine, held: u8, wanted: &[u8]) -> bool {
     assert_eq!(held.is_disjoint(&destroyed), matches!(verdict, Verdict::Ready(_)));
     assert!(gpu.device_ids().all(|id| destroyed.contains(&id) || after.device_ids().any(|kept| kept == id)));
     true
-}
-
-fn execute(machine: &mut Machine, change: &Change) {
-    let mut ids: BTreeMap<_, _> =
-        machine.gpu(GPU).unwrap().instances.iter().map(|it| (it.placement, it.id)).collect();
-    for step in &change.steps {
-        let call = match *step {
-            Step::SetMode(mode) => Call::SetMode(mode),
-            Step::DestroyCompute { instance, compute } => Call::DestroyCompute { instance, compute },
-            Step::DestroyInstance { instance } => Call::DestroyInstance { instance },
-            Step::CreateInstance { profile, placement } => Call::CreateInstance { profile, placement },
-            Step::CreateCompute { within, slot } => Call::CreateCompute { instance: ids[&within], slot },
-        };
-        if let (Reply::Created(id), Call::CreateInstance { placement, .. }) =
-            (machine.perform(GPU, call).unwrap(), call)
-        {
-            ids.insert(placement, id);
-        }
-    }
 }
 
 fn assert_written_files_mean_no_change(machine: &Machine) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gpuwright_machine::{Call, Code, Reply, memory_fault};
 use gpuwright_model::{
     ComputeId, DeviceId, Gpu, GpuIndex, GpuUuid, InstanceId, Link, Mig, MigMode, Minor, PciAddress, PciId,
-    Process, Profile, join,
+    Process, Profile, Step, join,
 };
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -244,6 +244,24 @@ impl Machine {
     pub fn reset(&mut self, index: GpuIndex) -> Result<(), Code> {
         let attached = self.attached.iter().any(|(_, gpu)| *gpu == index);
         self.gpu_mut(index)?.reset(attached)
+    }
+
+    /// Makes the calls of a change one after another, up to the first that the driver refuses.
+    pub fn follow(&mut self, index: GpuIndex, steps: &[Step]) -> Result<(), Code> {
+        for step in steps {
+            let call = match *step {
+                Step::SetMode(mode) => Call::SetMode(mode),
+                Step::DestroyCompute { instance, compute } => Call::DestroyCompute { instance, compute },
+                Step::DestroyInstance { instance } => Call::DestroyInstance { instance },
+                Step::CreateInstance { profile, placement } => Call::CreateInstance { profile, placement },
+                Step::CreateCompute { within, slot } => {
+                    let instance = self.gpu(index)?.instances.iter().find(|it| it.placement == within);
+                    Call::CreateCompute { instance: instance.ok_or(Code::NOT_FOUND)?.id, slot }
+                }
+            };
+            self.perform(index, call)?;
+        }
+        Ok(())
     }
 
     pub fn perform(&mut self, index: GpuIndex, call: Call) -> Result<Reply, Code> {

@@ -306,7 +306,7 @@ fn drift(machine: &mut Machine, random: &mut Rng) {
     if random.bool() && machine.gpus.iter().all(|gpu| gpu.processes.is_empty()) {
         return machine.reload_driver();
     }
-    let gpu = &mut machine.gpus[random.usize(..2)];
+    let Some(gpu) = machine.gpus.get_mut(random.usize(..2)) else { return };
     if let Some(instance) = random.choice(gpu.instances.clone()) {
         let emptied = instance.compute.iter().try_for_each(|part| gpu.destroy_compute(instance.id, part.id));
         let _ = emptied.and_then(|()| gpu.destroy_instance(instance.id));

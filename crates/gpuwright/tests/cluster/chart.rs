@@ -354,7 +354,7 @@ fn a_second_server_side_apply_changes_nothing_and_another_crd_is_left_as_it_is()
             let manifest = render().await?;
             assert_eq!(manifest, render().await?);
             assert_eq!(
-                ["pods/eviction", "\"create\",\"update\"]", "namespaces"]
+                ["pods/eviction", r#"["get","create","update"]"#, "namespaces"]
                     .map(|right| manifest.contains(right)),
                 [has_extras; 3]
             );

@@ -6,10 +6,7 @@ mod offers;
 mod passages;
 mod verdicts;
 
-use std::collections::BTreeMap;
-
-use gpuwright_machine::{Call, Reply};
-use gpuwright_model::{Change, GpuIndex, Holds, MigWish, Role, Step, Verdict};
+use gpuwright_model::{Change, GpuIndex, Holds, MigWish, Role, Verdict};
 use gpuwright_planner::plan_gpu;
 use gpuwright_sim::{Machine, parse_spec};
 
@@ -35,22 +32,7 @@ fn verdict(machine: &Machine, index: GpuIndex, role: &Role) -> Verdict {
 
 /// Makes the calls of a change, each of which the simulated driver must accept.
 fn execute(machine: &mut Machine, index: GpuIndex, change: &Change) {
-    let mut ids: BTreeMap<_, _> =
-        machine.gpu(index).unwrap().instances.iter().map(|gi| (gi.placement, gi.id)).collect();
-    for step in &change.steps {
-        let call = match *step {
-            Step::SetMode(mode) => Call::SetMode(mode),
-            Step::DestroyCompute { instance, compute } => Call::DestroyCompute { instance, compute },
-            Step::DestroyInstance { instance } => Call::DestroyInstance { instance },
-            Step::CreateInstance { profile, placement } => Call::CreateInstance { profile, placement },
-            Step::CreateCompute { within, slot } => Call::CreateCompute { instance: ids[&within], slot },
-        };
-        let reply =
-            machine.perform(index, call).unwrap_or_else(|code| panic!("{call}: {code} in {change:?}"));
-        if let (Reply::Created(id), Call::CreateInstance { placement, .. }) = (reply, call) {
-            ids.insert(placement, id);
-        }
-    }
+    machine.follow(index, &change.steps).unwrap_or_else(|code| panic!("{code} in {change:?}"));
 }
 
 fn apply(machine: &mut Machine, index: GpuIndex, role: &Role) -> Change {
