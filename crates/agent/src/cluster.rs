@@ -23,6 +23,11 @@ pub trait Cluster: Send + Sync {
     /// The pods bound to this node, a little behind the truth.
     fn pods(&self) -> watch::Receiver<Vec<PodView>>;
 
+    /// Whether the API server has come back so recently that the scheduler may not see a change to the Node.
+    fn may_scheduler_be_blind(&self) -> bool {
+        false
+    }
+
     /// The same, as of now.
     async fn list_pods(&self) -> Result<Vec<PodView>, ClusterError>;
 

@@ -18,6 +18,25 @@ pub(crate) const SCHEDULER_LAG: Duration = Duration::from_millis(100);
 /// The taint stops every pod, so it never stays longer than this.
 pub(crate) const LONGEST: Duration = Duration::from_secs(3);
 
+/// The last time that the API server could not be reached.
+///
+/// The scheduler's watches come back later than ours, the more so the longer they have backed off. Until then it binds
+/// pods by an old view of the Node, and sees no fence.
+#[derive(Default)]
+pub(crate) struct Outage(Option<(Instant, Instant)>);
+
+impl Outage {
+    pub fn note_failure(&mut self) {
+        let now = Instant::now();
+        self.0 = Some((self.0.filter(|_| self.may_blind_scheduler()).map_or(now, |(since, _)| since), now));
+    }
+
+    pub fn may_blind_scheduler(&self) -> bool {
+        let lag = |length: Duration| (length * 8).clamp(Duration::from_secs(3), Duration::from_secs(60));
+        self.0.is_some_and(|(since, until)| until.elapsed() < lag(until - since))
+    }
+}
+
 /// Waits until each pod that is bound here, and asks for one of `resources`, has its devices or has ended.
 pub(crate) async fn settle(
     cluster: &dyn Cluster,
@@ -48,5 +67,27 @@ pub(crate) async fn settle(
         }
         sleep(pause).await;
         pause = (pause * 2).min(Duration::from_millis(200));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_scheduler_is_doubted_for_longer_after_a_longer_outage_and_each_counts_alone() {
+        let mut outage = Outage::default();
+        for (length, doubt) in [(4, 32), (0, 3), (100, 60)] {
+            assert!(!outage.may_blind_scheduler());
+            outage.note_failure();
+            for _ in 0..length {
+                sleep(Duration::from_secs(1)).await;
+                outage.note_failure();
+            }
+            sleep(Duration::from_secs(doubt - 1)).await;
+            assert!(outage.may_blind_scheduler(), "after {length} s");
+            sleep(Duration::from_secs(1)).await;
+        }
+        assert!(!outage.may_blind_scheduler());
     }
 }

@@ -21,7 +21,12 @@ use crate::{Cluster, ClusterError, Condition, LabelChanges, Labels, NodeView, St
 /// fails, or even runs without its device.
 pub(crate) fn counts(ledger: &Ledger, seen: &Acknowledgement, node: &NodeView) -> StatusChange {
     let mut change = StatusChange::default();
-    for name in node.allocatable.keys().filter(|name| name.is_usual()).chain(ledger.resources.keys()) {
+    for name in node
+        .allocatable
+        .keys()
+        .filter(|name| name.is_usual() || ledger.earlier.contains(name))
+        .chain(ledger.resources.keys())
+    {
         let published = node.allocatable.get(name).copied();
         let allocatable = match ledger.resources.get(name) {
             Some(resource) if seen.current.contains(name) => {

@@ -1,6 +1,6 @@
 //! What the agent remembers across restarts. None of it is ever evidence about the hardware.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -53,6 +53,9 @@ pub(crate) struct Saved {
     pub layout: Option<gpuwright_formats::layout::GpuLayout>,
     pub identities: gpuwright_model::Identities,
     pub dra: crate::dra::Book,
+    /// The resources of ours that do not have a usual name. Written before the Node counts them.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub names: BTreeSet<gpuwright_model::ResourceName>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpuwright_api::Reason;
-use gpuwright_model::PciAddress;
+use gpuwright_model::{DeviceId, Offer, PciAddress};
 use tokio::time::Instant;
 
 use super::{Done, Hardware, backoff};
@@ -63,6 +63,16 @@ impl Hardware {
     /// From the start of a move until its result has been read.
     pub fn is_moving(&self) -> bool {
         !self.moves.under_way.is_empty()
+    }
+
+    /// A card that is on its way to another driver is not offered, under any name, even if it is wanted back already.
+    pub fn withhold_moving(&self, offer: &mut Offer) {
+        let is_moving = |id: DeviceId| self.moves.under_way.iter().any(|one| one.devices.contains(&id));
+        offer
+            .resources
+            .values_mut()
+            .flatten()
+            .for_each(|device| device.outgoing |= is_moving(device.id.physical()));
     }
 
     /// Keeps the moves that may start now, and says how all of them stand.

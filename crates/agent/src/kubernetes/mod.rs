@@ -195,6 +195,10 @@ impl Cluster for Kubernetes {
         self.json_patch(DOING, tests.chain(changes).collect()).await
     }
 
+    fn may_scheduler_be_blind(&self) -> bool {
+        crate::lock(&self.node.outage).may_blind_scheduler()
+    }
+
     async fn set_status(&self, change: &StatusChange) -> Result<(), ClusterError> {
         let quantities = |counts: &Counts| {
             let removed = change.removed.iter().map(|name| (name.to_string(), None));

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use gpuwright_api::client::{follow, with_field};
 use k8s_openapi::api::core::v1::{Node, Pod, Taint};
-use kube::runtime::watcher::Event;
+use kube::runtime::watcher::{Error, Event};
 use kube::{Api, ResourceExt};
 use tokio::sync::watch;
 
 use super::views;
+use crate::fence::Outage;
 use crate::{NodeView, PodView, lock};
 
 /// The newest Node seen, whether in the watch or in the answer to a write.
@@ -17,6 +18,7 @@ use crate::{NodeView, PodView, lock};
 pub(super) struct NodeCache {
     view: watch::Sender<Option<NodeView>>,
     latest: Mutex<Latest>,
+    pub outage: Mutex<Outage>,
 }
 
 #[derive(Default)]
@@ -74,6 +76,7 @@ pub(super) async fn follow_node(nodes: Api<Node>, name: String, cache: Arc<NodeC
         Ok(Event::InitDone) if lock(&cache.latest).view.is_none() => {
             tracing::warn!("waiting for the Node {name:?}, which does not exist; check --node-name");
         }
+        Err(Error::WatchStartFailed(_) | Error::InitialListFailed(_)) => lock(&cache.outage).note_failure(),
         // A deleted Node is no wish to change anything. The kubelet may register it again.
         _ => {}
     })

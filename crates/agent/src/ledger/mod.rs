@@ -98,6 +98,8 @@ impl Resource {
 pub(crate) struct Ledger {
     /// A resource stays, with an empty list, unless its name goes to DRA.
     pub resources: BTreeMap<ResourceName, Resource>,
+    /// Names that are not the usual ones, and that the Node may still count for an earlier agent.
+    pub earlier: BTreeSet<ResourceName>,
     /// When a list last changed or a stream last opened, after which the kubelet needs a moment.
     pub stirred: Option<Instant>,
     pub handover: Arc<Handover>,

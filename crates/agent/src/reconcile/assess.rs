@@ -158,6 +158,7 @@ impl Agent {
             offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
             traffic.moves.retain(|one| !one.is_to_vfio());
         }
+        self.hardware.withhold_moving(&mut offer);
         traffic.findings.extend(self.hardware.temper_moves(&mut traffic.moves));
         if self.hardware.bus().is_none() {
             traffic.earlier = saved.earlier_drivers.clone();
@@ -181,6 +182,7 @@ impl Agent {
                     (self.provision.handover(), inventory.links.clone(), traffic.passages.clone());
                 ledger.simulated =
                     (self.overlay.edits.clone(), self.overlay.other_devices.keys().cloned().collect());
+                ledger.earlier.clone_from(&saved.names);
                 ledger.follow(&offer, &holds, &self.hardware.busy());
             }
             if self

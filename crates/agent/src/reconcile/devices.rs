@@ -33,6 +33,18 @@ impl Agent {
         plugin.register_new();
     }
 
+    /// By the name alone, the next agent could not tell our count for such a resource from another plugin's.
+    pub(super) async fn remember_names(&self, now: &Assessment) {
+        let Some((plugin, node)) = self.plugin.as_ref().zip(now.node.as_ref()) else { return };
+        let mut names: BTreeSet<_> =
+            plugin.ledger().resources.keys().filter(|name| !name.is_usual()).cloned().collect();
+        let is_counted = |name: &&_| node.allocatable.get(*name).is_some_and(|count| *count > 0);
+        names.extend(self.journal.get().names.iter().filter(is_counted).cloned());
+        if names != self.journal.get().names {
+            drop(self.journal.update(|saved| saved.names = names).await);
+        }
+    }
+
     /// Withdraws, behind the fence, the free devices that have to go. Returns what was decided there.
     pub(super) async fn withdraw(&mut self, now: &Assessment) -> Option<Assessment> {
         let resources = self.plugin.as_ref()?.ledger().exposed();
@@ -42,6 +54,11 @@ impl Agent {
         // A failed fence is followed by as long a pause, so that other pods get their turn.
         let is_resting = self.fence_failure.as_ref().is_some_and(|(_, at)| at.elapsed() < fence::LONGEST);
         if resources.is_empty() || is_resting || now.node.is_none() || self.survey.blind.is_some() {
+            return None;
+        }
+        if self.seams.cluster.may_scheduler_be_blind() {
+            let cause = "the API server has been away, and the scheduler is given up to a minute to catch up";
+            self.fence_failure = Some((cause.to_owned(), Instant::now()));
             return None;
         }
         let report = self.report(now, &Acknowledgement::default());

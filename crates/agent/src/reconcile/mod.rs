@@ -255,6 +255,7 @@ impl Agent {
         if let Some(behind_fence) = self.withdraw(now).await {
             *now = behind_fence;
         }
+        self.remember_names(now).await;
         let seen = self.acknowledge().await;
         // A card that has gone to VFIO says no more who it is, so its reason for going is saved first.
         if !now.traffic.moves.is_empty() {

@@ -52,6 +52,7 @@ fn simulator(cluster: &Cluster, node: u32) -> Result<Simulator> {
 
 impl Soak {
     pub fn run(&self) -> Result<()> {
+        tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr).init();
         Cluster::with_nodes(&self.program, 3, "t4", async |cluster| {
             cluster.load_image(&crate::library_of(&self.program)).await?;
             std::fs::write(cluster.path("values.yaml"), wish::values().to_string())?;
@@ -94,7 +95,8 @@ impl Soak {
 }
 
 impl Run<'_> {
-    fn count(&self, what: &'static str) {
+    fn count(&self, what: &'static str, on: impl std::fmt::Display) {
+        tracing::info!("{what}: {on}");
         *self.happenings.borrow_mut().entry(what).or_default() += 1;
     }
 
@@ -131,7 +133,7 @@ impl Run<'_> {
     async fn trouble_node(&self, node: u32, mut random: Rng) -> Result<()> {
         let mut wish = Wish::default();
         while Instant::now() < self.end {
-            self.count(wish.change(&mut random));
+            self.count(wish.change(&mut random), node);
             self.patch(node, json!({"labels": wish.labels()})).await?;
             // A mishap strikes in the middle of the change, or soon after.
             sleep(Duration::from_millis(random.u64(..2000))).await;
@@ -161,12 +163,12 @@ impl Run<'_> {
         let (begun, own) =
             (Instant::now(), format!("-l app=gpuwright-agent --field-selector spec.nodeName=node-{node}"));
         if is_agent {
-            self.count("agents killed");
+            self.count("agents killed", node);
             self.cluster.on_nth_node(node, "pkill -KILL -f '^/usr/bin/gpuwright agent'").await?;
             // Or the kubelet would wait up to five minutes before it starts the next.
             self.kubectl(&format!("-n gpuwright delete pods {own}")).await?;
         } else {
-            self.count("kubelet restarts");
+            self.count("kubelet restarts", node);
             self.cluster.restart_nth_kubelet(node).await?;
             self.kubectl(&format!("get --raw /api/v1/nodes/node-{node}/proxy/healthz")).await?;
         }
@@ -180,7 +182,7 @@ impl Run<'_> {
 
     /// And clears it as an administrator would.
     async fn raise_xid(&self, node: u32, gpu: GpuIndex) -> Result<()> {
-        self.count("Xids");
+        self.count("Xids", node);
         let uuid = simulator(self.cluster, node)?.with(|machine| {
             machine.xids.push(Xid { gpu, code: 79, instance: None });
             machine.gpus[gpu.0 as usize].uuid.clone()
@@ -201,7 +203,7 @@ impl Run<'_> {
                 return Ok(());
             }
             tokio::time::sleep_until(next).await;
-            self.count("API server restarts");
+            self.count("API server restarts", "all");
             self.cluster.restart_api_server().await?;
         }
     }

@@ -84,10 +84,12 @@ impl Pods {
                     continue;
                 }
                 let status = pod.status.clone().unwrap_or_default();
-                eprintln!(
-                    "{name} failed on {node}: {:?} {:?} {:?}",
-                    status.reason, status.message, status.container_statuses
-                );
+                let end = status
+                    .container_statuses
+                    .into_iter()
+                    .flatten()
+                    .find_map(|it| it.state?.terminated?.message);
+                tracing::warn!("{name} failed on {node}: {}", status.message.or(end).unwrap_or_default());
                 self.lost.borrow_mut().push((node, since..=Instant::now()));
             }
             for resource in RESOURCES {
