@@ -136,6 +136,33 @@ mod tests {
     }
 
     #[test]
+    fn whole_gpus_are_chosen_by_their_links_and_outgoing_ones_only_to_fill_up() {
+        let gpus = [0, 1, 2, 3].map(|index| OfferedDevice {
+            outgoing: index == 0,
+            ..OfferedDevice::whole(DeviceId::new(index.to_string()), GpuIndex(index))
+        });
+        let links = &[Link { gpus: [GpuIndex(1), GpuIndex(3)], closeness: 1, nvlinks: 4 }];
+        let (available, policy) = (&gpus.each_ref(), ReplicaPolicy::Distributed);
+        let pick = |size| {
+            gpuwright_model::join(preferred(&Choice {
+                available,
+                required: &[],
+                size,
+                taken: &[],
+                links,
+                policy,
+            }))
+        };
+        assert_eq!([pick(2), pick(4)], ["1, 3", "1, 3, 2, 0"]);
+    }
+
+    #[test]
+    fn between_equally_used_devices_a_request_spreads_out() {
+        assert_eq!(pick("0.0::0 0.0::1 1.0::1", "0.0::0", 2, "1.0::0"), "0.0::0, 1.0::1");
+        assert_eq!(pick("0.0::0 0.0::1 1.0::1", "", 2, "1.0::0"), "0.0::0, 1.0::1");
+    }
+
+    #[test]
     fn replicas_are_spread_or_packed() {
         let lists = ["0.0::1 0.0::2 1.0::0 1.0::1 1.0::2 2.0::0 2.0::1", "", "0.0::0"];
         assert_eq!(pick_by(ReplicaPolicy::Distributed, lists, 3), "1.0::0, 2.0::0, 0.0::1");

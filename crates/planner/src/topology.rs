@@ -161,6 +161,13 @@ mod tests {
     }
 
     #[test]
+    fn a_link_scores_as_in_nvidias_plugin_from_either_end() {
+        let [a, b, c] = [0, 1, 2].map(GpuIndex);
+        let links = [Link { gpus: [a, b], closeness: 3, nvlinks: 12 }];
+        assert_eq!([[a, b], [b, a], [a, c]].map(|pair| score(&links, pair)), [1230, 1230, 0]);
+    }
+
+    #[test]
     fn with_no_topology_or_very_many_gpus_there_is_still_an_answer() {
         let free: Vec<_> = (0..40).map(GpuIndex).collect();
         assert_eq!(best_group(&free[..4], &[], 2, &[]), free[..2]);

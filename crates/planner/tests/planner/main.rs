@@ -1,13 +1,21 @@
 //! The planner, judged by the simulator, which shares no code with it.
 #![cfg(test)]
 
+mod checkpoints;
+mod claims;
 mod exhaustive;
+mod handover;
+mod labels;
 mod offers;
 mod passages;
+mod sharing;
 mod verdicts;
 
-use gpuwright_model::{Change, GpuIndex, Holds, MigWish, Role, Verdict};
-use gpuwright_planner::plan_gpu;
+use gpuwright_model::{
+    Change, GpuIndex, Holds, Intent, Inventory, MigWish, Outlet, Plan, ResourceName, Role, Scheme, Share,
+    Sharing, SharingMethod, Terms, Verdict,
+};
+use gpuwright_planner::{plan, plan_gpu};
 use gpuwright_sim::{Machine, parse_spec};
 
 const FIRST: GpuIndex = GpuIndex(0);
@@ -39,4 +47,57 @@ fn apply(machine: &mut Machine, index: GpuIndex, role: &Role) -> Change {
     let Verdict::Ready(change) = verdict(machine, index, role) else { panic!("{role:?} is not ready") };
     execute(machine, index, &change);
     change
+}
+
+fn inventory(machine: &Machine) -> Inventory {
+    let gpus = machine.indices().map(|index| machine.describe(index).unwrap()).collect();
+    Inventory {
+        gpus,
+        driver_version: "580.65.06".into(),
+        cuda_version: Some((13, 1)),
+        ..Inventory::default()
+    }
+}
+
+/// A node whose first GPUs have these layouts.
+fn node(spec: &str, layouts: &[&str]) -> Inventory {
+    let mut machine = machine(spec);
+    for (index, layout) in machine.indices().zip(layouts) {
+        apply(&mut machine, index, &mig(layout));
+    }
+    inventory(&machine)
+}
+
+/// The roles are those of the first GPUs.
+fn intent(inventory: &Inventory, roles: &[Role]) -> Intent {
+    let roles = inventory.gpus.iter().map(|gpu| gpu.uuid.clone()).zip(roles.iter().cloned()).collect();
+    Intent { roles, ..Intent::default() }
+}
+
+fn plan_for(inventory: &Inventory, roles: &[Role]) -> Plan {
+    plan(inventory, &intent(inventory, roles), &Holds::default())
+}
+
+fn resource(name: &str) -> ResourceName {
+    ResourceName::new(format!("nvidia.com/{name}"))
+}
+
+/// As a plugin config shares one resource.
+fn sharing(method: SharingMethod, name: &str, replicas: u32) -> Scheme {
+    let sharing = Sharing { method, replicas: [(resource(name), replicas)].into(), ..Sharing::default() };
+    Scheme { sharing, ..Scheme::default() }
+}
+
+/// As a layout gives terms to the first GPUs.
+fn on_terms(inventory: &Inventory, terms: &[Terms]) -> Scheme {
+    let terms = inventory.gpus.iter().map(|gpu| gpu.uuid.clone()).zip(terms.iter().cloned()).collect();
+    Scheme { terms, ..Scheme::default() }
+}
+
+fn shared(method: SharingMethod, replicas: u32, name: Option<&str>) -> Terms {
+    Terms { share: Some(Share { method, replicas }), resource: name.map(resource), ..Terms::default() }
+}
+
+fn through(outlet: Outlet) -> Terms {
+    Terms { outlet, ..Terms::default() }
 }

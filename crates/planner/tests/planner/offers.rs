@@ -1,19 +1,19 @@
 //! What each strategy offers, before and after a change.
 
 use gpuwright_model::{
-    DeviceId, GpuIndex, Holder, Holds, Intent, Inventory, MigStrategy, ResourceName, Role, join,
+    DeviceId, GpuIndex, Holder, Holds, MigStrategy, Outlet, Plan, ResourceName, Role, SharingMethod, join,
 };
 use gpuwright_planner::{offer, plan, resources_after};
 use gpuwright_sim::Machine;
 
-use crate::{FIRST, apply, machine, mig};
+use crate::{
+    FIRST, apply, intent, inventory, machine, mig, node, on_terms, plan_for, resource, sharing, through,
+};
 
 /// Gives the offer as `resource kept+outgoing`, and the resources afterwards.
 fn describe(machine: &Machine, roles: &[Role], strategy: MigStrategy, holds: &Holds) -> [String; 2] {
-    let gpus: Vec<_> = machine.indices().map(|index| machine.describe(index).unwrap()).collect();
-    let roles = gpus.iter().map(|gpu| gpu.uuid.clone()).zip(roles.iter().cloned()).collect();
-    let inventory = Inventory { gpus, ..Inventory::default() };
-    let plan = plan(&inventory, &Intent { roles, ..Intent::default() }, holds);
+    let inventory = inventory(machine);
+    let plan = plan(&inventory, &intent(&inventory, roles), holds);
     let offer = offer(&inventory, &plan, &strategy.into(), holds);
     let now = offer.resources.iter().map(|(name, devices)| {
         let outgoing = devices.iter().filter(|device| device.outgoing).count();
@@ -78,4 +78,72 @@ fn hardware_held_under_an_earlier_name_is_not_offered_under_a_second() {
     assert_eq!(now(under_none), "gpu 1+1, mig-1g.5gb 0+7");
     let time_sliced = DeviceId::new(format!("{}::3", machine.gpu(GpuIndex(1)).unwrap().uuid));
     assert_eq!(now(time_sliced), "gpu 0+2, mig-1g.5gb 7+0");
+}
+
+#[test]
+fn a_gpu_with_no_instances_offers_nothing_and_spoils_single() {
+    let roles = [mig(""), mig("")];
+    assert_eq!(unheld(&roles, MigStrategy::Mixed)[1], "");
+    assert_eq!(unheld(&roles, MigStrategy::Single)[1], "a GPU with MIG on and no instances");
+}
+
+#[test]
+fn under_single_a_node_that_cannot_comply_at_all_serves_as_it_is() {
+    assert_eq!(
+        describe(&machine("t4"), &[mig("1g.5gb")], MigStrategy::Single, &Holds::default()),
+        ["gpu 1+0", "gpu 1"]
+    );
+}
+
+#[test]
+fn display_cards_and_gpus_with_other_owners_are_not_offered() {
+    let mut node = node("t4:3", &[]);
+    node.gpus[2].product = "NVIDIA DGX Display".into();
+    let scheme = on_terms(&node, &[through(Outlet::Dra)]);
+    let offer = offer(&node, &Plan::default(), &scheme, &Holds::default());
+    assert_eq!(join(offer.resources.values().flatten().map(|device| device.gpu)), "1");
+    assert_eq!(resources_after(&node, &Plan::default(), &scheme), [(resource("gpu"), 1)].into());
+}
+
+#[test]
+fn nothing_is_promised_of_a_gpu_whose_driver_still_hides_its_profiles() {
+    let mut node = node("a100-sxm4-40gb", &[]);
+    node.gpus[0].mig.as_mut().unwrap().profiles.clear();
+    let plan = plan_for(&node, &[mig("1g.5gb")]);
+    assert!(plan.gpus[0].verdict.change().unwrap().provisional);
+    assert!(offer(&node, &plan, &MigStrategy::Single.into(), &Holds::default()).mismatch.is_none());
+}
+
+#[test]
+fn each_replica_has_its_devices_place_and_numa_node() {
+    let mut node = node("a100-sxm4-40gb:2", &["3g.20gb"]);
+    node.gpus[0].numa_node = Some(1);
+    node.gpus[1].numa_node = None;
+    let scheme = sharing(SharingMethod::TimeSlicing, "mig-3g.20gb", 2);
+    let offer = offer(&node, &Plan::default(), &scheme, &Holds::default());
+    let all = offer.resources.values().flatten().map(|it| (it.id.clone(), it.start, it.numa_node, it.is_mig));
+    let (whole, part) = (node.gpus[1].uuid.device(), &node.gpus[0].instances()[0].compute[0].uuid);
+    assert_eq!(
+        all.collect::<Vec<_>>(),
+        [(whole, 0, None, false), (part.replica(0), 4, Some(1), true), (part.replica(1), 4, Some(1), true)]
+    );
+}
+
+#[test]
+fn a_held_replica_keeps_only_devices_of_another_name_waiting() {
+    let node = node("t4:2", &[]);
+    let (scheme, gpu) = (sharing(SharingMethod::TimeSlicing, "gpu", 2), node.gpus[0].uuid.device());
+    let outgoing = |name, id| {
+        let mut holds = Holds::default();
+        holds.claim(resource(name), id, Holder::StartingPod);
+        let offer = offer(&node, &Plan::default(), &scheme, &holds);
+        offer.resources[&resource("gpu")]
+            .iter()
+            .map(|device| if device.outgoing { 'x' } else { '.' })
+            .collect::<String>()
+    };
+    assert_eq!(outgoing("gpu", gpu.replica(1)), "....");
+    assert_eq!(outgoing("gpu", gpu.replica(5)), "..x..");
+    assert_eq!(outgoing("gpu.shared", gpu.replica(1)), "xx..");
+    assert_eq!(outgoing("gpu", gpu), "xxx..");
 }

@@ -1,9 +1,10 @@
 //! What a VM is given.
 
 use gpuwright_model::{
-    Binding, Bus, ContainerEdits, DeviceId, Holds, PciAddress, ResourceName, Sandbox, SandboxMode,
+    Binding, Bus, ContainerEdits, DeviceId, EarlierDrivers, Holder, Holds, PciAddress, ResourceName, Sandbox,
+    SandboxMode, join,
 };
-use gpuwright_planner::Passages;
+use gpuwright_planner::{CardRefusal, Passages, rebindings, vm_resources};
 use gpuwright_sim::{Iommu, Machine, parse_spec};
 
 const T4: &str = "nvidia.com/TU104GL_TESLA_T4";
@@ -84,4 +85,74 @@ fn a_vm_gets_its_gpus_from_one_numa_node_if_one_has_enough() {
     };
     assert_eq!(prefer(&GPUS[1..], &[]), ids(&GPUS[2..]));
     assert_eq!(prefer(&GPUS, &GPUS[3..]), ids(&[GPUS[3], GPUS[2]]));
+}
+
+#[test]
+fn a_card_goes_to_a_vm_only_if_its_groups_hold_nothing_else() {
+    let mut bus = bus(Iommu::On);
+    let cards = bus.cards();
+    let steps = |bus: &Bus, for_vms| rebindings(bus, &bus.cards()[0], for_vms, &EarlierDrivers::new());
+    assert_eq!(steps(&bus, true), Ok(Vec::new()));
+    let stranger = bus.functions.iter_mut().find(|it| it.address == cards[1].main.address).unwrap();
+    stranger.group = cards[0].main.group;
+    let refusal =
+        CardRefusal::SharedGroup { group: 20, address: stranger.address.clone(), driver: "vfio-pci".into() };
+    assert_eq!((steps(&bus, true), steps(&bus, false)), (Err(refusal), Ok(Vec::new())));
+    assert_eq!(Passages::new(&bus).add(&Sandbox::default(), &cards[0], true, &Holds::default()), []);
+}
+
+#[test]
+fn only_a_function_that_we_took_goes_back_to_its_driver() {
+    let bus = bus(Iommu::On);
+    let mut card = bus.cards().remove(0);
+    let (address, nvidia) = (card.main.address.clone(), Some("nvidia".to_owned()));
+    let earlier = [(address.clone(), nvidia.clone())].into();
+    let back = vec![(address.clone(), Binding::Host(nvidia.clone()))];
+    for (driver, steps) in [(card.main.driver.clone(), back.clone()), (None, back), (nvidia, Vec::new())] {
+        card.main.driver = driver;
+        assert_eq!(rebindings(&bus, &card, false, &earlier), Ok(steps));
+    }
+    assert_eq!(rebindings(&bus, &card, true, &earlier), Ok(vec![(address, Binding::Vfio)]));
+}
+
+#[test]
+fn a_name_that_a_vm_holds_stays_while_the_cards_new_name_waits() {
+    let (bus, kata) = (bus(Iommu::On), Sandbox { mode: SandboxMode::Kata, ..Sandbox::default() });
+    let offered = |is_wanted, held: Option<(&str, &str)>| {
+        let mut holds = Holds::default();
+        held.inspect(|(name, id)| {
+            holds.claim(ResourceName::new(*name), DeviceId::new(*id), Holder::StartingPod)
+        });
+        let all = Passages::new(&bus).add(&kata, &bus.cards()[3], is_wanted, &holds);
+        assert!(all.iter().all(|(_, device)| !device.faulty && device.numa_node == Some(1)));
+        join(all.iter().map(|(_, device)| format!("{}{}", device.id, if device.outgoing { "!" } else { "" })))
+    };
+    assert_eq!(offered(true, Some(("nvidia.com/pgpu", "23"))), "23");
+    assert_eq!(offered(false, None), "23!");
+    assert_eq!(offered(true, Some((T4, GPUS[3]))), format!("23!, {}!", GPUS[3]));
+}
+
+#[test]
+fn a_device_without_its_node_is_faulty() {
+    let mut bus = bus(Iommu::On);
+    bus.functions.iter_mut().for_each(|function| function.has_node = false);
+    assert!(
+        Passages::new(&bus).add(&Sandbox::default(), &bus.cards()[0], true, &Holds::default())[0].1.faulty
+    );
+}
+
+#[test]
+fn only_kata_gets_cdi_specs_and_it_names_switches_apart() {
+    let (mut bus, kata) = (bus(Iommu::Iommufd), Sandbox { mode: SandboxMode::Kata, ..Sandbox::default() });
+    assert_eq!(passages(&bus, &Sandbox::default()).cdi_specs(), []);
+    bus.functions.iter_mut().find(|it| it.address.as_str() == GPUS[3]).unwrap().class = 0x06_8000;
+    assert_eq!(join(vm_resources(&kata, &bus, &bus.cards()[3])), "nvidia.com/nvswitch");
+    let passages = passages(&bus, &kata);
+    assert_eq!(join(passages.resources()), "nvidia.com/nvswitch, nvidia.com/pgpu");
+    let (file, spec) = passages.cdi_specs().remove(1);
+    assert_eq!(
+        (file.as_str(), spec["kind"].as_str()),
+        ("gpuwright-nvidia.com-pgpu.json", Some("nvidia.com/pgpu"))
+    );
+    assert_eq!(spec["devices"][0]["containerEdits"]["deviceNodes"][0]["path"], "/dev/vfio/devices/vfio1");
 }

@@ -1,10 +1,10 @@
 //! Particular changes, and the words of each refusal.
 
 use gpuwright_model::{ComputeProfileIndex, Holds, MigMode, MigWish, Preset, Role, Step, Verdict, join};
-use gpuwright_planner::plan_gpu;
+use gpuwright_planner::{plan_gpu, withheld_mig};
 use gpuwright_sim::catalogue;
 
-use crate::{FIRST, apply, execute, machine, mig, verdict};
+use crate::{FIRST, apply, execute, machine, mig, node, verdict};
 
 fn refusal(model: &str, layout: &str) -> String {
     match verdict(&machine(model), FIRST, &mig(layout)) {
@@ -125,4 +125,81 @@ fn a_double_memory_slice_gets_all_of_its_multiprocessors() {
     let mut gb200 = machine("gb200");
     apply(&mut gb200, FIRST, &mig("1g.47gb"));
     assert_eq!(gb200.gpus[0].instances[0].compute[0].profile, ComputeProfileIndex(7));
+}
+
+#[test]
+fn a_layout_whose_totals_fit_is_refused_with_the_places_of_its_profiles() {
+    let mut gpu = node("a100-sxm4-40gb", &[]).gpus.remove(0);
+    for profile in gpu.mig.iter_mut().flat_map(|mig| &mut mig.profiles).filter(|it| it.name.slices == 3) {
+        profile.placements.truncate(1);
+    }
+    let Verdict::Refused(refusal) = plan_gpu(&gpu, &mig("3g.20gb 4g.20gb"), &[], &Holds::default()) else {
+        panic!()
+    };
+    assert!(
+        refusal
+            .to_string()
+            .ends_with(": 3g.20gb can only be at 0:4; 4g.20gb can only be at 0:4 (start:size)"),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn a_gpu_that_should_have_mig_and_reports_none_gets_the_likely_cause() {
+    let advice = |model: &str, is_guest: bool| {
+        let mut gpu = node(model, &[]).gpus.remove(0);
+        assert!(gpu.mig.is_none() || withheld_mig(&gpu).is_none());
+        (gpu.mig, gpu.vgpu_host) = (None, is_guest.then(Default::default));
+        withheld_mig(&gpu).map(|refusal| refusal.to_string())
+    };
+    assert!(advice("rtx-pro-6000-max-q", false).unwrap().contains("vBIOS 98.02.6A.00.00 or later"));
+    assert!(advice("h100-sxm-80gb", false).unwrap().contains("the driver may be too old"));
+    assert_eq!(
+        [advice("t4", false), advice("rtx-pro-6000-server", false), advice("a30", true)],
+        [None, None, None]
+    );
+}
+
+#[test]
+fn a_wish_for_any_instances_is_no_guess_on_a_driver_that_hides_its_profiles() {
+    let mut gpu = node("a30", &[]).gpus.remove(0);
+    gpu.mig.as_mut().unwrap().profiles.clear();
+    let verdict = plan_gpu(&gpu, &Role::Mig(MigWish::Any), &[], &Holds::default());
+    assert_eq!(
+        verdict.change().map(|it| (&it.steps[..], it.provisional)),
+        Some((&[Step::SetMode(MigMode::On)][..], false))
+    );
+}
+
+#[test]
+fn an_empty_gpu_instance_is_filled_rather_than_made_again_elsewhere() {
+    let mut a30 = machine("a30");
+    a30.set_mode(FIRST, MigMode::On).unwrap();
+    let profile = a30.gpus[0].model.mig_profiles[0].clone();
+    for placement in [profile.placements[1], profile.placements[3]] {
+        a30.gpus[0].create_instance(profile.id, Some(placement)).unwrap();
+    }
+    let steps = apply(&mut a30, FIRST, &mig("1g.6gb:2")).steps;
+    assert!(matches!(steps[..], [Step::CreateCompute { .. }, Step::CreateCompute { .. }]), "{steps:?}");
+}
+
+#[test]
+fn any_familiar_place_wins_over_a_tidier_one() {
+    let gpu = node("a100-sxm4-40gb", &["1g.5gb:7"]).gpus.remove(0);
+    let (all, empty) = (gpu.slots(), node("a100-sxm4-40gb", &[]).gpus.remove(0));
+    for familiar in all.chunks(1).chain(all.windows(2)) {
+        let verdict =
+            plan_gpu(&empty, &mig(&format!("1g.5gb:{}", familiar.len())), familiar, &Holds::default());
+        assert_eq!(verdict.change().unwrap().target, familiar);
+    }
+}
+
+#[test]
+fn compute_instances_whose_places_the_driver_does_not_report_are_kept() {
+    let mut gpu = node("a100-sxm4-40gb", &["1c.3g.20gb:3"]).gpus.remove(0);
+    gpu.mig.as_mut().unwrap().instances[0].compute.iter_mut().for_each(|compute| compute.start = 0);
+    let verdict = plan_gpu(&gpu, &mig("1c.3g.20gb:4"), &[], &Holds::default());
+    let change = verdict.change().unwrap();
+    assert_eq!(change.keep.len(), 3);
+    assert!(change.target.iter().all(|slot| slot.compute.len() <= 3), "{change:?}");
 }
