@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use gpuwright_agent::NodeView;
 use gpuwright_sim::{Effect, Fault, Operation};
 use gpuwright_testbed::churn::{self, CONFIGS, GPUS, STEADY, Tally, WISHES};
-use gpuwright_testbed::{Cluster, Outlook, Stage};
+use gpuwright_testbed::{Cluster, NODE, Outlook, Stage};
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::wait::{await_condition, conditions};
 use tokio::time::{Instant, sleep, timeout};
@@ -45,7 +45,7 @@ async fn stagger(side: Side<'_>, round: u32, rounds: u32) {
     .await;
 }
 
-async fn change(cluster: &Cluster, (config, resource): (&str, &str)) -> Result<Times> {
+async fn change(cluster: &Cluster, side: Side<'_>, (config, resource): (&str, &str)) -> Result<Times> {
     let (mut node, mut outage, begun) = (cluster.watch_node(), Duration::ZERO, Instant::now());
     let reach = async {
         cluster.select(config).await?;
@@ -53,12 +53,19 @@ async fn change(cluster: &Cluster, (config, resource): (&str, &str)) -> Result<T
         let allocatable = begun.elapsed();
         settles(cluster, resource).await.map(|_| allocatable)
     };
-    let is_out = |node: &NodeView| node.is_fenced() || node.count(STEADY) == 0;
+    // The Node shows that NVIDIA's plugin is away only if the kubelet's tick falls into that time.
+    let socket = cluster.path(NODE).join("var/lib/kubelet/device-plugins/nvidia-mig-1g.10gb.sock");
+    let is_out =
+        |node: &NodeView| node.is_fenced() || node.count(STEADY) == 0 || !(side.is_ours() || socket.exists());
     let count = async {
-        while node.wait_for(is_out).await.is_ok() {
-            let since = Instant::now();
-            drop(node.wait_for(|node| !is_out(node)).await);
-            outage += since.elapsed();
+        loop {
+            let (was_out, since) = (is_out(&node.borrow_and_update()), Instant::now());
+            if let Ok(Err(_)) = timeout(Duration::from_millis(20), node.changed()).await {
+                break;
+            }
+            if was_out {
+                outage += since.elapsed();
+            }
         }
     };
     let allocatable = tokio::select! {
@@ -86,7 +93,7 @@ pub fn with_a_waiting_pod(bench: &Bench, side: Side) -> Result<()> {
             stagger(side, round, rounds).await;
             let begun = Instant::now();
             let running = async { until_running(cluster, "waiting").await.map(|()| begun.elapsed()) };
-            let (times, running) = tokio::try_join!(change(cluster, wish), running)?;
+            let (times, running) = tokio::try_join!(change(cluster, side, wish), running)?;
             changes.push(times);
             waited.push(running);
             remove(cluster, "waiting").await?;
@@ -120,12 +127,23 @@ pub fn that_only_adds(bench: &Bench) -> Result<()> {
     Cluster::with(&bench.program, GPUS, async |cluster| {
         let (_stack, mut times) =
             (Stack::start(bench, Side::Ours, cluster, &configs, fewer).await?, Vec::new());
+        let mut writes = Vec::new();
         for round in 0..15 {
             stagger(Side::Ours, round, 15).await;
-            times.push(change(cluster, more).await?.allocatable);
+            let (mut node, text, begun) = (cluster.watch_node(), round.to_string(), Instant::now());
+            cluster.label("bare", Some(&text)).await?;
+            node.wait_for(|node| node.label("bare") == Some(&text)).await?;
+            writes.push(begun.elapsed());
+            stagger(Side::Ours, round, 15).await;
+            times.push(change(cluster, Side::Ours, more).await?.allocatable);
             cluster.reach(fewer.0).await?;
         }
         bench.note(Side::Ours, "MIG label to allocatable, when nothing is withdrawn", Figure::median(times));
+        bench.note(
+            Side::Ours,
+            "One write to the Node by a bare client, until its watch shows it",
+            Figure::median(writes),
+        );
         Ok(())
     })
 }
@@ -148,7 +166,7 @@ pub fn on_a_slow_driver(bench: &Bench, side: Side) -> Result<()> {
         for (round, wish) in (0..3).zip(WISHES.into_iter().cycle()) {
             stagger(side, round, 3).await;
             let begun = Instant::now();
-            let times = change(cluster, wish).await?;
+            let times = change(cluster, side, wish).await?;
             cluster
                 .node_until("every GPU", |node| {
                     node.count(wish.1) == 7 * if wish == WISHES[0] { 3 } else { 2 }
@@ -179,7 +197,7 @@ pub fn beside_a_stream_of_pods(bench: &Bench, side: Side) -> Result<()> {
             for (round, wish) in (0..7).cycle().zip(WISHES.into_iter().cycle()).take_while(|_| ended() < pods)
             {
                 stagger(side, round, 7).await;
-                change(cluster, wish).await?;
+                change(cluster, side, wish).await?;
             }
             anyhow::Ok(())
         };

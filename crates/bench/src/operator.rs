@@ -130,6 +130,8 @@ pub async fn with_pods(bench: &Bench, side: Side<'_>, cluster: &Cluster, count: 
     let each = if side.is_ours() { 1 } else { 7 };
     let all = names(0..count).flat_map(|node| (0..each).map(move |number| (node.clone(), number)));
     stream::iter(all).map(create).buffer_unordered(16).try_collect::<()>().await?;
+    // Or its successor would have the last pods to report.
+    sleep(Duration::from_secs(5)).await;
     operator.terminate().await?;
 
     let (before, operator) = (cluster.writes(&KINDS).await?, start(cluster, side)?);

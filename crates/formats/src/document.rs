@@ -139,11 +139,14 @@ impl Document {
     }
 
     /// A lone bare document is handed to the format's reader anyway, which says best what it lacks.
-    fn fallback(source: &Source, kind: Kind, mut others: Vec<Self>) -> Result<Self, Invalid> {
+    fn fallback(source: &Arc<Source>, kind: Kind, mut others: Vec<Self>) -> Result<Self, Invalid> {
         if let Some(error) =
             others.iter().filter(|document| document.key.is_none()).find_map(Self::syntax_error)
         {
             return Err(error.clone().into());
+        }
+        if let Some(error) = wrong_kind(source) {
+            return Err(error.into());
         }
         let problem = match others.as_slice() {
             [only] if only.key.is_none() => return Ok(others.remove(0)),
@@ -153,6 +156,20 @@ impl Document {
         let help = format!("it should hold that file, bare or under a ConfigMap's key {}", kind.usual_name());
         Err(Diagnostic::error(format!("{} {problem}", source.name)).help(help).into())
     }
+}
+
+/// For a lone Kubernetes object that cannot hold a file.
+fn wrong_kind(source: &Arc<Source>) -> Option<Diagnostic> {
+    let [Ok((root, _))] = &yaml::parse(source, &mut Budget::default())[..] else { return None };
+    if root.get("apiVersion").is_none() || root.get("items").is_some() || Kind::of_object(root).is_some() {
+        return None;
+    }
+    let error = match root.get("kind").map(|kind| (kind, kind.text())) {
+        Some((_, Some("ConfigMap"))) => return None,
+        Some((kind, Some(name))) => kind.error(format!("an object of the kind {name:?} holds no settings")),
+        _ => root.error("the object has no kind"),
+    };
+    Some(error.help(format!("the kind should be {}, or ConfigMap for NVIDIA's files", crate::layout::KIND)))
 }
 
 /// Every document, with each ConfigMap, also inside a `List`, replaced by the files in it.

@@ -12,7 +12,9 @@ pub use planner::planner;
 macro_rules! target {
     ($property:ident) => {
         #[cfg(fuzzing)]
-        libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = $crate::$property(bytes));
+        libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+            $crate::$property(bytes);
+        });
 
         #[cfg(not(fuzzing))]
         fn main() -> std::io::Result<()> {

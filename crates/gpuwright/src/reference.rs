@@ -165,3 +165,11 @@ fn the_page_of_custom_resources_is_current() {
         &["gpulayouts", "gpunodes", "clusterpolicies"].map(section).concat(),
     );
 }
+
+#[test]
+fn the_readmes_picture_is_what_status_prints_on_the_real_cluster() {
+    let read = |file| fs::read_to_string(path(file)).unwrap();
+    let snapshot = read("crates/gpuwright/tests/cluster/snapshots/cluster__roles__status.snap");
+    let picture = snapshot.rsplit("---\n").next().unwrap().trim();
+    assert!(read("README.md").contains(picture), "README.md should show:\n{picture}");
+}

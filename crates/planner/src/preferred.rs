@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn the_busiest_gpu_fills_first() {
-        assert_eq!(pick("0.0 1.5 1.3 2.0", "", 3, "1.0 1.1 2.1"), "1.3, 1.5, 2.0");
+        assert_eq!(pick("0.0 1.5 1.3 2.0", "", 3, "1.0 2.1 2.2"), "2.0, 1.3, 1.5");
     }
 
     #[test]

@@ -152,6 +152,10 @@ mod tests {
 
             let group = best_group(&free, &required, size, &links);
             assert!(group.len() == size && required.iter().all(|gpu| group.contains(gpu)));
+            let pairs: Vec<_> =
+                free.iter().map(|a| free.iter().map(|b| score(&links, [*a, *b])).collect()).collect();
+            let total = Splits::new(&pairs, size).total((1 << free.len()) - 1);
+            assert_eq!(total, best_total(&links, &mut free, 0, size, &[]));
             let mut rest: Vec<_> = free.iter().copied().filter(|gpu| !group.contains(gpu)).collect();
             assert_eq!(
                 sum(&links, &group) + best_total(&links, &mut rest, 0, size, &[]),

@@ -1,7 +1,8 @@
 //! Where a simulated machine is kept: in memory, or in a folder that several processes share.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -38,7 +39,22 @@ pub struct Simulator(Arc<Place>);
 enum Place {
     Memory(Mutex<Machine>),
     /// With the file as last read, since most calls find it unchanged.
-    Folder(PathBuf, Mutex<Option<(Vec<u8>, Machine)>>),
+    Folder(PathBuf, Mutex<Option<Loaded>>),
+}
+
+#[derive(Debug)]
+struct Loaded {
+    /// Every save makes a new file. While this one is open, no other can get its inode.
+    _file: File,
+    stamp: Stamp,
+    machine: Machine,
+}
+
+/// The inode, and the size and time that an editor would change.
+type Stamp = (u64, u64, i64, i64);
+
+fn stamp(file: &Metadata) -> Stamp {
+    (file.ino(), file.len(), file.mtime(), file.mtime_nsec())
 }
 
 impl Simulator {
@@ -75,7 +91,7 @@ impl Simulator {
         let Place::Folder(folder, cache) = &*self.0 else { return self.with(|machine| read(machine)) };
         let (mut cache, path) = (cache.lock().unwrap_or_else(PoisonError::into_inner), folder.join(FILE));
         let loaded = load(&path, cache.take())?;
-        Ok(read(&cache.insert(loaded).1))
+        Ok(read(&cache.insert(loaded).machine))
     }
 
     pub fn snapshot(&self) -> Result<Machine, SimError> {
@@ -93,14 +109,14 @@ impl Simulator {
         let mut cache = cache.lock().unwrap_or_else(PoisonError::into_inner);
         let _lock = lock(folder)?;
         let path = folder.join(FILE);
-        let (bytes, before) = load(&path, cache.take())?;
-        let mut machine = before.clone();
+        let before = load(&path, cache.take())?;
+        let mut machine = before.machine.clone();
         // A process that was killed could not say that it had closed the library.
         let own = std::process::id();
         machine.attached.retain(|(pid, _)| *pid == own || is_running(*pid));
         let result = act(&mut machine);
-        if machine == before {
-            *cache = Some((bytes, before));
+        if machine == before.machine {
+            *cache = Some(before);
         } else {
             save(&path, &machine)?;
         }
@@ -130,12 +146,15 @@ fn lock(folder: &Path) -> Result<FolderLock, SimError> {
     File::open(folder).and_then(|file| file.lock().map(|()| FolderLock(file))).map_err(io_error(folder))
 }
 
-fn load(path: &Path, earlier: Option<(Vec<u8>, Machine)>) -> Result<(Vec<u8>, Machine), SimError> {
-    let bytes = fs::read(path).map_err(io_error(path))?;
-    match earlier {
-        Some((cached, machine)) if cached == bytes => Ok((bytes, machine)),
-        _ => parse(path, &bytes).map(|machine| (bytes, machine)),
+fn load(path: &Path, earlier: Option<Loaded>) -> Result<Loaded, SimError> {
+    let is_current = |earlier: &Loaded| fs::metadata(path).is_ok_and(|now| stamp(&now) == earlier.stamp);
+    if let Some(loaded) = earlier.filter(is_current) {
+        return Ok(loaded);
     }
+    let (mut file, mut bytes) = (File::open(path).map_err(io_error(path))?, Vec::new());
+    let stamp = stamp(&file.metadata().map_err(io_error(path))?);
+    file.read_to_end(&mut bytes).map_err(io_error(path))?;
+    Ok(Loaded { _file: file, stamp, machine: parse(path, &bytes)? })
 }
 
 fn parse(path: &Path, bytes: &[u8]) -> Result<Machine, SimError> {

@@ -47,6 +47,15 @@ fn every_fault_of_a_layout_is_reported_at_its_line() {
 }
 
 #[test]
+fn a_misspelt_or_missing_kind_is_named_as_the_cause() {
+    let host = Host::new(A100);
+    for (line, cause) in [("kind: gpulayout\n", "the kind \"gpulayout\""), ("", "has no kind")] {
+        host.write("layout.yaml", &layout("  - hidden: true").replace("kind: GpuLayout\n", line));
+        host.run("plan -f layout.yaml").fails(&[cause, "should be GpuLayout"]);
+    }
+}
+
+#[test]
 fn a_layout_is_judged_on_the_models_that_it_implies_or_on_a_machine() {
     check(&layout("  - mig: {1g.10gb: 8}"), "").fails(&["needs 8", "file.yaml:6"]);
     check(&layout("  - {select: {product: '*L4'}, mig: {1g.10gb: 1}}"), "").fails(&["no MIG support"]);

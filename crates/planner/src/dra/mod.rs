@@ -11,7 +11,6 @@ use gpuwright_model::{
 pub use slices::{Shelf, Taint, Ware, slices};
 
 use crate::fit::check_exact;
-use crate::geometry::units;
 
 /// NVIDIA's name for a device. It has none for the parts of a divided instance, so those also get their start.
 pub fn device_name(gpu: &Gpu, part: Option<&Part>) -> String {
@@ -25,20 +24,10 @@ fn plain(name: &str) -> String {
     name.to_lowercase().replace('.', "").replace(|c: char| !c.is_ascii_alphanumeric(), "-")
 }
 
-/// The scheduler takes the first device that fits. So a profile's best place comes first: the one that rules out
-/// the least for larger profiles, where a profile that has few places misses each the more.
-fn best_places_first(profile: &Profile, all: &[Profile]) -> Vec<Placement> {
-    let harm = |place: &Placement| -> usize {
-        let larger = all.iter().filter(|other| other.name.slices > profile.name.slices);
-        let of_profile = |other: &Profile| {
-            let ruled_out =
-                other.placements.iter().filter(|other| units(**other) & units(*place) != 0).count();
-            840 * other.name.slices as usize * ruled_out / other.placements.len().max(1)
-        };
-        larger.map(of_profile).sum()
-    };
+/// The scheduler takes the first device that fits. The largest profiles can start only at the near end, so that goes last.
+fn far_end_first(profile: &Profile) -> Vec<Placement> {
     let mut places = profile.placements.clone();
-    places.sort_by_key(|place| (harm(place), Reverse(place.start)));
+    places.sort_by_key(|place| Reverse(place.start));
     places
 }
 
@@ -52,9 +41,7 @@ pub fn assortment(gpu: &Gpu, outlet: Outlet) -> Vec<Option<Part>> {
     // A claim for any MIG device gets the smallest plain one.
     profiles.sort_by_key(|profile| &profile.name);
     let parts = profiles.into_iter().flat_map(|profile| {
-        best_places_first(profile, gpu.profiles())
-            .into_iter()
-            .map(|place| Some(Part::filling(&profile.name, place)))
+        far_end_first(profile).into_iter().map(|place| Some(Part::filling(&profile.name, place)))
     });
     let whole = (outlet == Outlet::OnDemandOrWhole && !gpu.resets_to_change_mode()).then_some(None);
     whole.into_iter().chain(parts).collect()

@@ -196,6 +196,13 @@ fn with_no_hook_a_library_is_mounted_once_under_each_of_its_names() {
 }
 
 #[test]
+fn cudas_folder_is_named_only_where_there_is_cuda() {
+    let mut host = Host::new();
+    host.files.libraries.truncate(1);
+    assert_eq!(host.specs()[GPUS]["containerEdits"]["env"], json!(["NVIDIA_VISIBLE_DEVICES=void"]));
+}
+
+#[test]
 fn a_device_without_nodes_still_changes_something() {
     let host = Host { files: DriverFiles::default(), ..Host::new() };
     let spec = &host.specs()[GPUS];

@@ -47,6 +47,7 @@ fn mixed_names_each_profile_and_marks_what_the_plan_takes_away() {
 #[test]
 fn none_offers_every_gpu_whole_but_not_while_it_loses_instances() {
     assert_eq!(unheld(&[mig("7g.40gb"), Role::AsIs], MigStrategy::None), ["gpu 1+1", "gpu 2"]);
+    assert_eq!(unheld(&[], MigStrategy::None), ["gpu 2+0", "gpu 2"]);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Particular changes, and the words of each refusal.
 
-use gpuwright_model::{ComputeProfileIndex, Holds, MigMode, MigWish, Preset, Role, Step, Verdict, join};
+use gpuwright_model::{
+    ComputeProfileIndex, Holder, Holds, MigMode, MigWish, Preset, Role, Step, Verdict, join,
+};
 use gpuwright_planner::{plan_gpu, withheld_mig};
 use gpuwright_sim::catalogue;
 
@@ -202,4 +204,30 @@ fn compute_instances_whose_places_the_driver_does_not_report_are_kept() {
     let change = verdict.change().unwrap();
     assert_eq!(change.keep.len(), 3);
     assert!(change.target.iter().all(|slot| slot.compute.len() <= 3), "{change:?}");
+}
+
+#[test]
+fn a_pod_that_was_given_the_whole_gpu_lets_instances_be_added_but_not_removed() {
+    let (gpu, mut holds) = (node("a30", &["1g.6gb 2g.12gb"]).gpus.remove(0), Holds::default());
+    holds.add(gpu.uuid.device(), Holder::StartingPod);
+    assert!(matches!(plan_gpu(&gpu, &mig("1g.6gb:2 2g.12gb"), &[], &holds), Verdict::Ready(_)));
+    let Verdict::Blocked(_, blockers) = plan_gpu(&gpu, &mig("1g.6gb"), &[], &holds) else { panic!() };
+    assert_eq!(
+        blockers.into_iter().map(|it| (it.device, it.profile)).collect::<Vec<_>>(),
+        [(gpu.uuid.device(), None)]
+    );
+}
+
+#[test]
+fn gpu_instances_that_exist_are_all_used_before_one_is_destroyed() {
+    let mut gpu = node("a100-sxm4-40gb", &["3g.20gb:2"]).gpus.remove(0);
+    gpu.mig.as_mut().unwrap().instances.iter_mut().for_each(|instance| instance.compute.clear());
+    let verdict = plan_gpu(&gpu, &mig("1c.3g.20gb:2"), &[], &Holds::default());
+    assert!(
+        matches!(
+            verdict.change().unwrap().steps[..],
+            [Step::CreateCompute { .. }, Step::CreateCompute { .. }]
+        ),
+        "{verdict:?}"
+    );
 }
