@@ -50,7 +50,7 @@ fn every_fault_of_a_layout_is_reported_at_its_line() {
 fn a_misspelt_or_missing_kind_is_named_as_the_cause() {
     let host = Host::new(A100);
     for (line, cause) in [("kind: gpulayout\n", "the kind \"gpulayout\""), ("", "has no kind")] {
-        host.write("layout.yaml", &layout("  - hidden: true").replace("kind: GpuLayout\n", line));
+        host.write("layout.yaml", layout("  - hidden: true").replace("kind: GpuLayout\n", line));
         host.run("plan -f layout.yaml").fails(&[cause, "should be GpuLayout"]);
     }
 }

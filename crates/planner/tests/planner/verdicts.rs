@@ -231,3 +231,20 @@ fn gpu_instances_that_exist_are_all_used_before_one_is_destroyed() {
         "{verdict:?}"
     );
 }
+
+#[test]
+fn familiar_places_win_only_within_the_gpus_limits() {
+    // Two halves would be too many by the profile's own limit, and then by the one JPEG decoder.
+    for (name, limit) in [("2g.12gb", 1), ("2g.12gb+me", 2)] {
+        let mut familiar = node("a30", &["2g.12gb:2"]).gpus[0].slots();
+        for slot in &mut familiar {
+            (slot.profile, slot.compute[0].slices, slot.compute[0].profile) =
+                (name.parse().unwrap(), 1, None);
+        }
+        let mut gpu = node("a30", &[]).gpus.remove(0);
+        let mut profiles = gpu.mig.iter_mut().flat_map(|mig| &mut mig.profiles);
+        profiles.find(|profile| profile.name == familiar[0].profile).unwrap().max_instances = limit;
+        let verdict = plan_gpu(&gpu, &mig(&format!("1c.{name}:2")), &familiar, &Holds::default());
+        assert_eq!(verdict.change().unwrap().target.len(), 1, "{name}");
+    }
+}
