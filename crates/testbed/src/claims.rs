@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use gpuwright_api::{LAYOUT_LABEL, Reason};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use serde_json::json;
@@ -61,6 +61,10 @@ pub fn phase(pod: &Pod) -> &str {
     pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
 }
 
+fn ending(pod: &Pod) -> Option<&ContainerStateTerminated> {
+    pod.status.as_ref()?.container_statuses.as_ref()?.first()?.state.as_ref()?.terminated.as_ref()
+}
+
 pub async fn follow(cluster: &Cluster, entries: &str) -> Result<()> {
     cluster.set_layout("claims", &format!("{{maxUnavailable: 1, gpus: [{entries}]}}")).await?;
     cluster.label(LAYOUT_LABEL, Some("claims")).await?;
@@ -73,6 +77,7 @@ pub async fn follow(cluster: &Cluster, entries: &str) -> Result<()> {
 pub struct Churn {
     pub done: usize,
     pub forced: usize,
+    pub cut_short: usize,
     pub kills: usize,
     pub kubelet_restarts: usize,
 }
@@ -85,11 +90,18 @@ pub async fn churn(cluster: &Cluster, mut agent: Running, claims: usize, seed: u
         let ask = async || {
             let pods = cluster.hurry_pods().await?;
             for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
-                ensure!(phase(pod) != "Failed", "pod {} failed: {:?}", pod.name_any(), pod.status);
-                if phase(pod) == "Succeeded" {
-                    churn.done += 1;
-                    cluster.delete_pod(&pod.name_any()).await?;
+                match (phase(pod), ending(pod)) {
+                    ("Succeeded", _) => churn.done += 1,
+                    // A kubelet that stops takes the start of a container with it, whatever its devices.
+                    ("Failed", Some(end))
+                        if end.message.as_ref().is_some_and(|it| it.contains("context canceled")) =>
+                    {
+                        churn.cut_short += 1;
+                    }
+                    ("Failed", end) => bail!("pod {} failed: {end:?}\n{:?}", pod.name_any(), pod.status),
+                    _ => continue,
                 }
+                cluster.delete_pod(&pod.name_any()).await?;
             }
             sleep(Duration::from_millis(100)).await;
             Ok((pods.len() <= most).then_some(()))
