@@ -1,5 +1,7 @@
 //! Which whole GPUs are best connected, with the scores of NVIDIA's device plugin.
 
+use std::cmp::Reverse;
+
 use gpuwright_model::{GpuIndex, Link};
 
 /// Above this, exactness is given up for time.
@@ -31,8 +33,7 @@ pub(crate) fn best_group(
         chosen = (0..free.len()).filter(|at| group & (1 << at) != 0).collect();
     }
     while chosen.len() < size {
-        let gain =
-            |at: &usize| (chosen.iter().map(|other| pairs[*at][*other]).sum::<u32>(), std::cmp::Reverse(*at));
+        let gain = |at: &usize| (chosen.iter().map(|other| pairs[*at][*other]).sum::<u32>(), Reverse(*at));
         let Some(next) = (0..free.len()).filter(|at| !chosen.contains(at)).max_by_key(gain) else { break };
         chosen.push(next);
     }
@@ -64,14 +65,23 @@ impl Splits {
     }
 
     fn best_group(&mut self, required: Set) -> Set {
-        let (all, mut best) = (self.scores.len() - 1, None);
+        let (all, mut groups) = (self.scores.len() - 1, Vec::new());
         each_group(required, all & !required, self.size - required.count_ones(), &mut |group| {
-            let merit = (self.scores[group] + self.total(all & !group), self.scores[group]);
-            if best.is_none_or(|(top, _)| merit > top) {
-                best = Some((merit, group));
-            }
+            groups.push(group)
         });
-        best.map_or(required, |(_, group)| group)
+        groups.sort_by_key(|group| Reverse(self.scores[*group]));
+        // The best total costs a third of trying every group, and one of the first groups usually reaches it.
+        let ceiling = (required == 0).then(|| self.total(all));
+        let mut best = (None, required);
+        for group in groups {
+            let total = Some(self.scores[group] + self.total(all & !group));
+            if total == ceiling {
+                return group;
+            } else if total > best.0 {
+                best = (total, group);
+            }
+        }
+        best.1
     }
 
     fn total(&mut self, set: Set) -> u32 {
@@ -162,6 +172,19 @@ mod tests {
                 best_total(&links, &mut free, 0, size, &required)
             );
         }
+    }
+
+    #[test]
+    fn of_the_best_split_the_best_group_is_given_and_a_better_group_that_spoils_the_rest_is_not() {
+        let free = [0, 1, 2, 3].map(GpuIndex);
+        let links = [(0, 1, 3), (2, 3, 4), (1, 2, 6)].map(|(a, b, nvlinks)| Link {
+            gpus: [free[a], free[b]],
+            closeness: 0,
+            nvlinks,
+        });
+        assert_eq!(best_group(&free, &[], 2, &links), free[2..]);
+        assert_eq!(best_group(&free, &[free[1]], 2, &links), free[..2]);
+        assert_eq!(best_group(&free, &[free[3]], 2, &[]), [free[0], free[3]]);
     }
 
     #[test]

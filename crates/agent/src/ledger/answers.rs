@@ -8,7 +8,7 @@ use gpuwright_planner::{Choice, preferred};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::{Entry, Ledger, Standing};
+use super::{Ledger, Standing};
 
 impl Ledger {
     pub fn prefer(
@@ -22,30 +22,22 @@ impl Ledger {
             return chosen;
         }
         let Some(own) = self.resources.get(resource) else { return Vec::new() };
+        // For its own resource the request itself is the freshest news.
         let free: HashSet<_> = available.iter().collect();
-        let mut taken = Vec::new();
-        for (name, other) in &self.resources {
-            // For its own resource the request itself is the freshest news.
-            let is_taken = |entry: &&Entry| {
-                if name == resource { !free.contains(&entry.device.id) } else { entry.is_taken() }
-            };
-            taken.extend(
-                other
-                    .entries
-                    .values()
-                    .filter(|entry| entry.is_healthy())
-                    .filter(is_taken)
-                    .map(|entry| &entry.device),
-            );
-        }
-        let devices = |ids: &[DeviceId]| {
-            ids.iter().filter_map(|id| Some(&own.entries.get(id)?.device)).collect::<Vec<_>>()
-        };
-        let (available, required, policy) = (
-            &devices(available),
-            &devices(required),
-            self.handover.settings.replica_policy.unwrap_or_default(),
-        );
+        let (free, given): (Vec<_>, Vec<_>) =
+            own.entries.values().partition(|entry| free.contains(&entry.device.id));
+        let others = self.resources.iter().filter(|(name, _)| *name != resource);
+        let others = others.flat_map(|(_, other)| other.entries.values()).filter(|entry| entry.is_taken());
+        let taken: Vec<_> = given
+            .into_iter()
+            .chain(others)
+            .filter(|entry| entry.is_healthy())
+            .map(|entry| &entry.device)
+            .collect();
+        let available: &Vec<_> = &free.iter().map(|entry| &entry.device).collect();
+        let required: &Vec<_> =
+            &required.iter().filter_map(|id| Some(&own.entries.get(id)?.device)).collect();
+        let policy = self.handover.settings.replica_policy.unwrap_or_default();
         preferred(&Choice { available, required, size, taken: &taken, links: &self.links, policy })
     }
 
