@@ -55,6 +55,11 @@ pub trait Gpus: Send + Sync {
     /// Fails only if the driver as a whole does. A single bad GPU is listed as unreadable.
     async fn inventory(&self) -> Result<Inventory, DriverError>;
 
+    /// Fails if the driver cannot be opened.
+    async fn open(&self) -> Result<(), DriverError> {
+        self.inventory().await.map(drop)
+    }
+
     async fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError>;
 
     async fn perform(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError>;

@@ -1,6 +1,6 @@
 //! The links `nvidia-device-plugin` and `gpu-feature-discovery`, and plugin configs on the command line.
 
-use gpuwright_testbed::{Recorder, Registered};
+use gpuwright_testbed::{Recorder, Registered, Running};
 use serde_json::json;
 
 use super::*;
@@ -131,6 +131,20 @@ async fn nvlinks_decide_which_gpus_go_together_and_a_deleted_socket_is_replaced(
     );
     fs::remove_file(&gpu.socket).unwrap();
     assert_eq!(ids(&mut recorder.registration().await.unwrap()).await.len(), 4);
+}
+
+#[tokio::test]
+async fn without_a_driver_the_plugin_exits_unless_it_is_told_to_wait() {
+    let host = Host::new("t4").with_driver_root();
+    host.machine(|machine| machine.driver_loaded = false);
+    finish(&mut host.link("nvidia-device-plugin", "")).fails(&["FAIL_ON_INIT_ERROR=false"]);
+
+    let mut recorder = Recorder::listen(&host.path("plugins")).unwrap();
+    let command = host.link("nvidia-device-plugin", "--fail-on-init-error=false");
+    let plugin = Running::spawn(&mut command.into(), &host.path("log")).unwrap();
+    plugin.logs("driver").await.unwrap();
+    host.machine(|machine| machine.driver_loaded = true);
+    assert_eq!(ids(&mut recorder.registration().await.unwrap()).await, host.devices());
 }
 
 #[tokio::test]

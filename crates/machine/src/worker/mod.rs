@@ -179,6 +179,10 @@ impl Gpus for NvmlProcess {
         Ok(inventory)
     }
 
+    async fn open(&self) -> Result<(), DriverError> {
+        self.ask("opening the driver", Request::Xids).await
+    }
+
     async fn xids(&self) -> Vec<Xid> {
         // A worker that is busy brings them with its answer, and one that has gone is started by the next look.
         if self.has_idle_worker() == Some(true) {
