@@ -142,7 +142,7 @@ async fn without_a_driver_the_plugin_exits_unless_it_is_told_to_wait() {
     let mut recorder = Recorder::listen(&host.path("plugins")).unwrap();
     let command = host.link("nvidia-device-plugin", "--fail-on-init-error=false");
     let plugin = Running::spawn(&mut command.into(), &host.path("log")).unwrap();
-    plugin.logs("driver").await.unwrap();
+    plugin.logs("no NVIDIA driver").await.unwrap();
     host.machine(|machine| machine.driver_loaded = true);
     assert_eq!(ids(&mut recorder.registration().await.unwrap()).await, host.devices());
 }
