@@ -32,13 +32,14 @@ pub enum SharingRefusal {
 fn most_replicas(devices: u32, uuid_bytes: usize) -> u32 {
     // Tag and length for the entry, its ID and its health, then `::`, the word, and the topology.
     let entry = 3 * 2 + uuid_bytes as u64 + 2 + "Unhealthy".len() as u64 + 6;
-    let sizes = (0u32..).map(|replica| u64::from(devices) * (entry + u64::from(replica.max(1).ilog10() + 1)));
-    let mut total = 0;
-    let fitting = sizes.take_while(|size| {
-        total += size;
-        total <= MOST_LIST_BYTES
-    });
-    u32::try_from(fitting.count()).unwrap_or(u32::MAX)
+    let (mut room, mut fitting) = (MOST_LIST_BYTES / u64::from(devices.max(1)), 0);
+    // Replicas are numbered from 0, and each digit takes a byte.
+    for digits in 1..=MOST_LIST_BYTES.ilog10() {
+        let size = entry + u64::from(digits);
+        let more = (room / size).min(10_u64.pow(digits) - fitting);
+        (room, fitting) = (room - more * size, fitting + more);
+    }
+    u32::try_from(fitting).unwrap_or(u32::MAX)
 }
 
 fn shares_by_resource(
@@ -167,4 +168,21 @@ pub fn mps_daemons(
         }
     }
     daemons
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_replicas_fit_the_kubelets_limit_and_one_more_does_not() {
+        for devices in [1, 2, 7, 56, 560, 700, 7000, 100_000] {
+            let bytes = |replicas: u32| {
+                (0..replicas).map(|replica| 63 + replica.to_string().len() as u64).sum::<u64>()
+                    * u64::from(devices)
+            };
+            let most = most_replicas(devices, 40);
+            assert!(bytes(most) <= MOST_LIST_BYTES && bytes(most + 1) > MOST_LIST_BYTES, "{devices}: {most}");
+        }
+    }
 }
