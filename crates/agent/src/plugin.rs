@@ -72,12 +72,20 @@ pub(crate) struct Acknowledgement {
     pub on_offer: Option<BTreeSet<DeviceId>>,
     /// Why some resource is not current.
     pub problem: Option<String>,
+    /// The resources of which the kubelet has no Healthy device, although an open stream lists some.
+    pub forsaken: Vec<ResourceName>,
+}
+
+struct Registration {
+    task: AbortHandle,
+    /// Makes it start over, if its stream is open.
+    renew: Arc<Notify>,
 }
 
 pub(crate) struct Plugin {
     pub kubelet: Arc<dyn Kubelet>,
     shared: Arc<Shared>,
-    registered: BTreeMap<ResourceName, AbortHandle>,
+    registered: BTreeMap<ResourceName, Registration>,
     registrations: JoinSet<()>,
 }
 
@@ -104,13 +112,16 @@ impl Plugin {
         let before = self.registered.len();
         for (name, resource) in &ledger.resources {
             if !self.registered.contains_key(name) {
+                let renew = Arc::new(Notify::new());
                 let task = stay_registered(
                     self.kubelet.clone(),
                     self.shared.clone(),
                     name.clone(),
                     resource.subscribe(),
+                    renew.clone(),
                 );
-                self.registered.insert(name.clone(), self.registrations.spawn(task));
+                self.registered
+                    .insert(name.clone(), Registration { task: self.registrations.spawn(task), renew });
             }
         }
         if self.registered.len() > before {
@@ -123,7 +134,7 @@ impl Plugin {
         let mut ledger = lock(&self.shared.ledger);
         if ledger.resources.get(name).is_some_and(|resource| resource.capacity() == 0) {
             ledger.resources.remove(name);
-            self.registered.remove(name).inspect(AbortHandle::abort);
+            self.registered.remove(name).inspect(|registration| registration.task.abort());
             lock(&self.shared.links).remove(name);
         }
         while self.registrations.try_join_next().is_some() {}
@@ -138,9 +149,13 @@ impl Plugin {
     pub async fn acknowledgement(&self) -> Acknowledgement {
         let mut pause = Duration::from_millis(2);
         loop {
-            let seen = self.compare().await;
-            let is_fresh = self.ledger().stirred.is_some_and(|at| at.elapsed() < ACKNOWLEDGE_DEADLINE);
+            let (asked, seen) = (Instant::now(), self.compare().await);
+            let is_fresh = self.ledger().stirred.is_some_and(|at| asked < at + ACKNOWLEDGE_DEADLINE);
             if seen.problem.is_none() || !is_fresh {
+                // When a plugin that registered after us leaves, the kubelet drops the resource and keeps our stream
+                // open. One that still offers devices is left alone, or the two would take turns for ever.
+                let forsaken = seen.forsaken.iter().filter_map(|name| self.registered.get(name));
+                forsaken.for_each(|registration| registration.renew.notify_waiters());
                 return seen;
             }
             sleep(pause).await;
@@ -161,21 +176,19 @@ impl Plugin {
             problem: answer.as_ref().err().map(KubeletError::to_string),
             ..Acknowledgement::default()
         };
-        let links = lock(&self.shared.links).clone();
+        let (links, none) = (lock(&self.shared.links).clone(), BTreeSet::new());
         for (name, resource) in &self.ledger().resources {
-            let is_current = || {
-                answer
-                    .as_ref()
-                    .is_ok_and(|all| all.get(name).cloned().unwrap_or_default() == resource.healthy())
-            };
+            let taken = answer.as_ref().ok().map(|all| all.get(name).unwrap_or(&none));
             let problem = match links.get(name) {
                 Some(Err(error)) => error.to_string(),
                 None => format!("the kubelet has not yet opened the stream of {name}"),
                 Some(Ok(())) => {
                     seen.streaming.insert(name.clone());
-                    if is_current() {
+                    if taken == Some(&resource.healthy()) {
                         seen.current.insert(name.clone());
                         continue;
+                    } else if taken == Some(&none) {
+                        seen.forsaken.push(name.clone());
                     }
                     format!(
                         "the kubelet has not taken our list of {name}; another device plugin may be offering it"
@@ -195,6 +208,7 @@ async fn stay_registered(
     shared: Arc<Shared>,
     resource: ResourceName,
     devices: watch::Receiver<Vec<ListedDevice>>,
+    renew: Arc<Notify>,
 ) {
     loop {
         let (streams, mut open) = watch::channel(0);
@@ -212,8 +226,12 @@ async fn stay_registered(
                 return KubeletError("the kubelet did not open a stream".to_owned());
             }
             shared.set_link(&resource, Ok(()));
-            drop(open.wait_for(|count| *count == 0).await);
-            KubeletError("the kubelet closed the stream".to_owned())
+            let cause = tokio::select! {
+                biased;
+                _ = open.wait_for(|count| *count == 0) => "the kubelet closed the stream",
+                () = renew.notified() => "the kubelet dropped its devices, as when another plugin for it leaves",
+            };
+            KubeletError(cause.to_owned())
         };
         let failure = tokio::select! {
             biased;

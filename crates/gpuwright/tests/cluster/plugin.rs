@@ -155,6 +155,23 @@ fn devices_outlast_kubelet_restarts_a_surge_and_a_wrong_folder_is_named() -> Res
 
 #[test]
 #[ignore = "needs the test cluster"]
+fn devices_come_back_when_a_plugin_that_registered_later_leaves() -> Result<()> {
+    on_cluster("t4:3", async |cluster| {
+        let agent = cluster.start_agent(&[])?;
+        serves(cluster, &agent, 3).await?;
+        let later = cluster.start_agent(&[])?;
+        serves(cluster, &later, 3).await?;
+        later.kill().await?;
+        let is_back = || agent.log().matches("is registered").count() > 1;
+        cluster.until("a new registration", async || Ok(is_back().then_some(()))).await?;
+        serves(cluster, &agent, 3).await?;
+        cluster.create_pod("after", GPU).await?;
+        cluster.device_of("after").await.map(drop)
+    })
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
 fn through_cdi_a_program_in_a_pod_sees_only_its_device_and_a_cordon_lets_a_reset_through() -> Result<()> {
     on_cluster("h100-sxm-80gb:2", async |cluster| {
         cluster.lay_out_driver(&library()).await?;

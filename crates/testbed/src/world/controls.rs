@@ -156,6 +156,14 @@ impl World {
         self.0.peek(|state| state.writes)
     }
 
+    /// Another plugin for the resource has the kubelet take so many devices to be Healthy. With none, it has left.
+    pub fn overrule_list(&self, resource: &str, healthy: usize) {
+        self.0.edit(|state| {
+            state.kubelet.overrule(&gpuwright_model::ResourceName::new(resource), healthy);
+            state.promises.upset(std::time::Duration::from_secs(120));
+        });
+    }
+
     pub fn registrations(&self) -> u64 {
         self.0.peek(|state| state.kubelet.registrations)
     }

@@ -46,6 +46,12 @@ impl DeviceManager {
             .collect()
     }
 
+    /// What a later plugin for the resource leaves behind: its own list, and our stream open.
+    pub fn overrule(&mut self, resource: &ResourceName, healthy: usize) {
+        let list = self.lists.get_mut(resource).into_iter().flatten();
+        list.enumerate().for_each(|(at, device)| device.healthy = at < healthy);
+    }
+
     pub fn stop(&mut self) {
         (self.up_since, self.allocations) = (None, self.checkpoint.clone());
         self.plugins.clear();

@@ -58,6 +58,21 @@ async fn a_holder_that_only_the_checkpoint_shows_survives_kubelet_restarts() -> 
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_later_plugin_is_named_while_it_offers_devices_and_succeeded_once_it_leaves() -> Result<()> {
+    let world = at(Setup::new(H100), "all-1g.10gb").await?;
+    let before = world.registrations();
+    world.overrule_list(SMALL, 2);
+    assert_says(&world.reports(Reason::WaitingForKubelet).await?, &["another device plugin"]);
+    pass(30).await;
+    assert_eq!(world.registrations(), before);
+
+    world.overrule_list(SMALL, 0);
+    assert_eq!(world.reports(Reason::Configured).await?.offer(), "mig-1g.10gb=7");
+    assert_eq!(world.registrations(), before + 1);
+    world.rests().await
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_process_of_a_pod_deleted_by_force_is_waited_for() -> Result<()> {
     let world = at(Setup::new(H100), "all-1g.10gb").await?;
     world.add_pod("stubborn", PodSpec { has_process: true, ..pod(SMALL) });
