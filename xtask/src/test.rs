@@ -3,13 +3,16 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 use crate::tools::{Python, Tools};
 use crate::{cargo, run};
 
 const SCRIPTS: [&str; 5] =
     [".ci/run", "xtask/cluster.sh", "xtask/lint.sh", "examples/kind/up.sh", "crates/testbed/stand-in.sh"];
+
+/// The tests that take minutes of processor time. Their clock is paused, so they can be kept waiting.
+const HISTORIES: &str = "histories::";
 
 /// What this machine has been able to get.
 struct Kit {
@@ -59,13 +62,30 @@ pub fn run_all(tools: &Tools) -> Result<()> {
     })?;
     // The programs that no test runs.
     run(&mut linted("build --workspace --locked --bins --tests")?)?;
+    std::thread::scope(|scope| {
+        let histories = scope.spawn(play_histories);
+        let others = check(kit);
+        others.and(histories.join().map_err(|_| anyhow!("playing the histories panicked"))?)
+    })
+}
+
+/// In the time that the other tests leave idle.
+fn play_histories() -> Result<()> {
+    let mut command = linted("test --workspace --locked --test agent")?;
+    let output = command.args(["--config", "target.'cfg(unix)'.runner='nice -n 19'", HISTORIES]).output()?;
+    eprint!("{}{}", String::from_utf8_lossy(&output.stderr), String::from_utf8_lossy(&output.stdout));
+    ensure!(output.status.success(), "the histories ended with {}", output.status);
+    Ok(())
+}
+
+fn check(kit: Kit) -> Result<()> {
     if let Some(shellcheck) = kit.shellcheck {
         run(Command::new(shellcheck).args(SCRIPTS))?;
     }
     if let Some(actionlint) = kit.actionlint {
         run(Command::new(actionlint).args([".github/workflows/release.yml", "examples/kind/workflow.yml"]))?;
     }
-    run(&mut linted("test --workspace --locked")?)?;
+    run(linted("test --workspace --locked -- --skip")?.arg(HISTORIES))?;
 
     let mut with_tools = linted("test --workspace --locked -- --ignored with_tools")?;
     if let Some(python) = kit.python {
@@ -74,10 +94,9 @@ pub fn run_all(tools: &Tools) -> Result<()> {
     }
     run(with_tools.args(kit.skipped.iter().flat_map(|name| ["--skip", name])))?;
     if kit.has_cluster {
-        // A cluster mostly waits, but needs a core while it starts.
-        run(&mut linted(
-            "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2",
-        )?)?;
+        // A cluster needs a core while it starts, and less of it if its programs collect garbage less often.
+        let line = "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2";
+        run(linted(line)?.env("GOGC", "300"))?;
     }
     Ok(())
 }
