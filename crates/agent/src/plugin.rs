@@ -187,7 +187,7 @@ impl Plugin {
                     if taken == Some(&resource.healthy()) {
                         seen.current.insert(name.clone());
                         continue;
-                    } else if taken == Some(&none) {
+                    } else if taken == Some(&none) && !self.kubelet.has_only_checkpoint() {
                         seen.forsaken.push(name.clone());
                     }
                     format!(

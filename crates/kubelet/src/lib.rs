@@ -43,6 +43,11 @@ pub trait Kubelet: Send + Sync {
     /// The devices that the kubelet takes to be Healthy. It shows a new list within milliseconds.
     async fn allocatable(&self) -> Result<BTreeMap<ResourceName, BTreeSet<DeviceId>>, KubeletError>;
 
+    /// Whether `allocatable` is read from the checkpoint, which can be out of date for any length of time.
+    fn has_only_checkpoint(&self) -> bool {
+        false
+    }
+
     /// The devices of pods that have not ended. It omits init containers, and is empty just after a restart.
     async fn in_use(&self) -> Result<Vec<Allocation<PodName>>, KubeletError>;
 

@@ -181,6 +181,10 @@ impl Kubelet for KubeletSockets {
         Ok(healthy)
     }
 
+    fn has_only_checkpoint(&self) -> bool {
+        self.pod_resources.is_none()
+    }
+
     async fn in_use(&self) -> Result<Vec<Allocation<PodName>>, KubeletError> {
         let Some(socket) = &self.pod_resources else { return Ok(Vec::new()) };
         let mut allocations = Vec::new();
