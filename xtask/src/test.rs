@@ -8,8 +8,14 @@ use anyhow::{Result, anyhow, ensure};
 use crate::tools::{Python, Tools};
 use crate::{cargo, run};
 
-const SCRIPTS: [&str; 5] =
-    [".ci/run", "xtask/cluster.sh", "xtask/lint.sh", "examples/kind/up.sh", "crates/testbed/stand-in.sh"];
+const SCRIPTS: [&str; 6] = [
+    ".ci/run",
+    "xtask/cluster.sh",
+    "xtask/lint.sh",
+    "examples/kind/up.sh",
+    "crates/testbed/stand-in.sh",
+    "crates/sim/src/driver_root/modprobe.sh",
+];
 
 /// The tests that take minutes of processor time. Their clock is paused, so they can be kept waiting.
 const HISTORIES: &str = "histories::";

@@ -18,7 +18,7 @@ mod simulator;
 pub use backend::SimGpus;
 pub use capture::{Capture, CaptureError};
 pub use catalogue::{Model, SpecError, catalogue, find_model, parse_spec};
-pub use driver_root::{capability_minor, lay_out_driver_root};
+pub use driver_root::{DeviceNodes, DriverRoot, Layout, capability_minor, lay_out_driver_root};
 pub use fault::{Effect, Fault, Operation};
 pub use gpu::{Client, ComputeProfile, SimGpu};
 pub use load::{Load, Usage, unix_seconds, visible_devices};

@@ -1,5 +1,6 @@
 //! `gpuwright sim`.
 
+mod driver_root;
 mod fault;
 mod fleet;
 mod mps_control;
@@ -9,7 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gpuwright_model::{DeviceId, Fabric, Gpu, GpuIndex, PciAddress, PciFunction, PciId, join};
-use gpuwright_sim::{Capture, Client, Iommu, Machine, SimGpu, Xid, catalogue, lay_out_driver_root};
+use gpuwright_sim::{Capture, Client, Iommu, Machine, SimGpu, Xid, catalogue};
 
 use crate::hardware::{HardwareArgs, driver_version};
 use crate::output::{self, Format};
@@ -68,14 +69,7 @@ pub enum Command {
         output_file: Option<PathBuf>,
     },
     /// Lay out a driver root whose NVML library shows this machine to any program
-    DriverRoot {
-        /// A new folder
-        #[arg(value_name = "DIR")]
-        root: PathBuf,
-        /// The simulated library [default: libnvidia_ml_sim.so beside this program]
-        #[arg(long, env = "GPUWRIGHT_SIM_LIBRARY", value_name = "FILE")]
-        library: Option<PathBuf>,
-    },
+    DriverRoot(driver_root::Args),
     /// What a driver root's nvidia-smi runs
     #[command(hide = true)]
     NvidiaSmi { arguments: Vec<String> },
@@ -182,28 +176,7 @@ pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
             let text = serde_json::to_string_pretty(&Capture::of(&inventory))? + "\n";
             output_file.map_or_else(|| output::print(&text), |path| crate::mig::write(&path, &text))
         }
-        Command::DriverRoot { root, library } => {
-            let (simulator, program) = (hardware.lasting_simulator()?, std::env::current_exe()?);
-            let library = self::library(library)?;
-            ensure!(
-                library.is_file(),
-                "there is no {}; build it with \"cargo build --workspace\", or name it with --library",
-                library.display()
-            );
-            let folder = simulator.folder().context("the machine has no folder")?;
-            lay_out_driver_root(
-                &root,
-                &simulator.with(|machine| machine.clone())?,
-                folder,
-                &library,
-                &program,
-            )
-            .with_context(|| format!("cannot lay out a driver root in {}", root.display()))?;
-            output::say(format_args!(
-                "Use it with --driver-root {0}, or with LD_LIBRARY_PATH={0}/usr/lib64",
-                root.display()
-            ))
-        }
+        Command::DriverRoot(args) => driver_root::run(args, hardware),
         Command::MpsControl { arguments } => {
             mps_control::run(&arguments, hardware.lasting_simulator().ok()).await
         }

@@ -2,7 +2,6 @@
 //! beside what the original gave: `plugin-*.json`, `cdi-*.json` or `gfd-*.txt`.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::symlink;
 use std::sync::Arc;
 
 use gpuwright_model::{
@@ -59,13 +58,23 @@ impl Case {
         host.machine(|machine| self.arrange(machine));
         let host = host.with_driver_root();
         let libraries = format!("root/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
-        host.rename("root/usr/lib64", &libraries);
-        for name in ["libcuda", "libnvidia-ptxjitcompiler"] {
-            host.write(&format!("{libraries}/{name}.so.{VERSION}"), "");
-            symlink(format!("{name}.so.{VERSION}"), host.path(&format!("{libraries}/{name}.so.1"))).unwrap();
+        // That machine had only a few of the driver's files.
+        host.rename("root/usr", "all-files");
+        for name in ["libcuda", "libnvidia-ml", "libnvidia-ptxjitcompiler"] {
+            for file in [format!("{name}.so.{VERSION}"), format!("{name}.so.1")] {
+                host.rename(&format!("all-files/lib64/{file}"), &format!("{libraries}/{file}"));
+            }
         }
-        host.write("firmware", "");
-        host.rename("firmware", &format!("root/lib/firmware/nvidia/{VERSION}/gsp_ga10x.bin"));
+        let firmware = format!("lib/firmware/nvidia/{VERSION}/gsp_ga10x.bin");
+        for file in [&firmware, "bin/nvidia-smi", "bin/nvidia-cuda-mps-control", "bin/nvidia-cuda-mps-server"]
+        {
+            host.rename(&format!("all-files/{file}"), &format!("root/usr/{file}"));
+        }
+        fs::remove_file(host.path("root/lib")).unwrap();
+        host.rename("root/usr/lib/firmware", "root/lib/firmware");
+        for folder in ["root/etc", "root/dev/dri"] {
+            fs::remove_dir_all(host.path(folder)).unwrap();
+        }
         host
     }
 
@@ -145,7 +154,7 @@ fn settled(mut answer: Value, by_index: bool) -> Value {
     answer
 }
 
-/// Takes out the recording machine's device numbers, and the two files that only a simulated root has.
+/// Takes out the recording machine's device numbers, and the files that only a simulated root has.
 fn portable(value: Value) -> Value {
     match value {
         Value::Object(map) => map
@@ -156,7 +165,7 @@ fn portable(value: Value) -> Value {
         Value::Array(items) => {
             let is_simulated = |item: &Value| {
                 item["containerPath"] == "/simulated-machine"
-                    || item["containerPath"] == "/usr/bin/nvidia-cuda-mps-control"
+                    || item["containerPath"].as_str().is_some_and(|path| path.contains("nvidia-cuda-mps"))
             };
             let mut items: Vec<_> =
                 items.into_iter().filter(|item| !is_simulated(item)).map(portable).collect();
