@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpuwright_api::Reason;
-use gpuwright_model::{DeviceId, Offer, PciAddress};
+use gpuwright_model::{Binding, DeviceId, EarlierDrivers, Offer, PciAddress};
 use tokio::time::Instant;
 
 use super::{Done, Hardware, backoff};
@@ -63,6 +63,20 @@ impl Hardware {
     /// From the start of a move until its result has been read.
     pub fn is_moving(&self) -> bool {
         !self.moves.under_way.is_empty()
+    }
+
+    /// The earlier drivers of the functions that are on VFIO as far as the last reading of the bus shows.
+    ///
+    /// A function leaves `saved` as soon as it is back with its driver, but the bus is read again only after all
+    /// moves have ended. Until then, `saved` alone would make it look as if someone else had bound it to VFIO.
+    pub fn earlier_drivers(&self, saved: &EarlierDrivers) -> EarlierDrivers {
+        let mut drivers = saved.clone();
+        for (address, binding) in self.moves.under_way.iter().flat_map(|one| &one.steps) {
+            if let Binding::Host(driver) = binding {
+                drivers.insert(address.clone(), driver.clone());
+            }
+        }
+        drivers
     }
 
     /// A card that is on its way to another driver is not offered, under any name, even if it is wanted back already.

@@ -40,18 +40,17 @@ impl Agent {
             (None, None) if saved.has_served && self.started.elapsed() >= PATIENCE => Wish::Unknown,
             (None, None) => return None,
         };
+        let earlier_drivers = self.hardware.earlier_drivers(&saved.earlier_drivers);
         // VFIO needs no NVIDIA driver, on the way there or back.
         let does_without = self.hardware.bus().is_some()
-            && (!self.orders.is_for_containers() || !saved.earlier_drivers.is_empty());
+            && (!self.orders.is_for_containers() || !earlier_drivers.is_empty());
         let inventory = self.hardware.inventory().cloned().or(does_without.then(Inventory::default))?;
         let bus = self.hardware.bus().cloned().unwrap_or_default();
         let mut counted = passthrough::as_configs_count(&inventory, &bus);
         counted.gpus.retain(|gpu| !self.overlay.is_outdated(gpu));
         let is_between_gpus = self.is_reshaping
             || (counted.gpus.is_empty()
-                && (!saved.earlier_drivers.is_empty()
-                    || self.overlay.is_in_pool
-                    || !inventory.gpus.is_empty()));
+                && (!earlier_drivers.is_empty() || self.overlay.is_in_pool || !inventory.gpus.is_empty()));
         let boot_id = self.seams.power.boot_id();
         let mut holds = Holds::of_processes(&inventory.gpus);
         if matches!(self.seams.duty, Duty::DevicePlugin(_)) {
@@ -148,7 +147,7 @@ impl Agent {
             &cast.intent.passthrough,
             &bus,
             &inventory,
-            &saved.earlier_drivers,
+            &earlier_drivers,
             &holds,
             &mut offer,
         );

@@ -2,7 +2,7 @@
 
 use gpuwright_api::WORKLOAD_LABEL;
 use gpuwright_model::{Binding, NodePolicy, PciAddress, PciFunction, PciId, Sandbox, SandboxMode, Workload};
-use gpuwright_sim::{Iommu, Operation};
+use gpuwright_sim::{Effect, Fault, Iommu, Operation};
 
 use super::sharing::offers;
 use super::*;
@@ -46,6 +46,31 @@ async fn a_whole_card_goes_to_vfio_without_its_bridge_and_comes_back_to_its_driv
     world.start_agent();
     offers(&world, "gpu=1").await?;
     assert_eq!(drivers(&world), "nvidia snd_hda_intel");
+    world.rests().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_card_on_its_way_back_is_reported_as_changing_until_the_bus_has_been_read_again() -> Result<()> {
+    let world = node_for(Workload::VmPassthrough, "t4")?;
+    world.machine(|machine| machine.gpus[0].graphics_display_mode = true);
+    world.start_agent();
+    offers(&world, "AD102_HIGH_DEFINITION_AUDIO_CONTROLLER=1 TU104GL_TESLA_T4=1").await?;
+
+    // A real driver takes seconds to bring up a GPU that it has just been given.
+    world.machine(|machine| {
+        machine.faults.push(Fault::on(Operation::Read, Effect::Delay(Duration::from_secs(10))))
+    });
+    world.label(WORKLOAD_LABEL, Some("container")).await?;
+    world.until("the card to be back", |world| drivers(world) == "nvidia snd_hda_intel").await?;
+    pass(1).await;
+    world.label("wakes-the-agent", Some("true")).await?;
+    pass(1).await;
+    assert_says(&world.node(), &["GPU 0 (0000:1a:00.0) is changing its driver"]);
+    assert!(!world.node().message().contains("someone else"), "{}", world.node().message());
+
+    world.machine(|machine| machine.faults.clear());
+    offers(&world, "gpu=1").await?;
+    assert_eq!(binds(&world), 4);
     world.rests().await
 }
 
