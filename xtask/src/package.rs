@@ -44,7 +44,7 @@ fn files(program: &Path, simulated: &Path, prefix: &str) -> Result<Files> {
 }
 
 /// The newest glibc that these files name a symbol of.
-fn glibc(files: [&Path; 2]) -> Result<String> {
+pub(crate) fn glibc(files: [&Path; 2]) -> Result<String> {
     let listing = String::from_utf8(output(Command::new("readelf").arg("--version-info").args(files))?)?;
     let minor = |word: &str| word.strip_prefix("GLIBC_2.")?.parse::<u32>().ok();
     Ok(format!("2.{}", listing.split_whitespace().filter_map(minor).max().context("they do not use glibc")?))

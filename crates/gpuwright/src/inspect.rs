@@ -56,7 +56,7 @@ fn as_json(gpu: &Gpu) -> Value {
     })
 }
 
-fn as_text(gpu: &Gpu) -> String {
+pub fn as_text(gpu: &Gpu) -> String {
     let mode = match &gpu.mig {
         None => "no MIG".to_owned(),
         Some(mig) if mig.pending != mig.current => {

@@ -18,6 +18,7 @@ mod plan;
 #[cfg(test)]
 mod reference;
 mod remote;
+mod report;
 mod selftest;
 mod sim;
 mod status;
@@ -66,6 +67,8 @@ enum Command {
     Driver(driver::Args),
     /// Check that the driver behaves as gpuwright expects
     Selftest(selftest::Args),
+    /// Compare what gpuwright reads with nvidia-smi and the driver's files, and print a report. Changes nothing
+    Report,
     /// Drive a simulated machine
     #[command(subcommand)]
     Sim(sim::Command),
@@ -117,6 +120,7 @@ async fn run() -> Result<()> {
         Command::Mps(args) => mps::run(args, &hardware).await,
         Command::Driver(args) => driver::run(args, &hardware).await,
         Command::Selftest(args) => selftest::run(&args, &hardware).await,
+        Command::Report => report::run(&hardware).await,
         Command::Sim(command) => sim::run(command, &hardware).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,7 +1,7 @@
 //! `gpuwright selftest`.
 
 use anyhow::{Context, Result};
-use gpuwright_machine::conformance;
+use gpuwright_machine::conformance::{self, Check};
 use gpuwright_model::join;
 
 use crate::hardware::HardwareArgs;
@@ -28,12 +28,16 @@ pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
         checks.extend(conformance::repartitioning(gpus.as_ref(), gpu).await);
     }
     for check in &checks {
-        match &check.failure {
-            None => output::say(format_args!("ok      {}", check.claim))?,
-            Some(failure) => output::say(format_args!("FAILED  {}: {failure}", check.claim))?,
-        }
+        output::say(describe(check))?;
     }
     let failed = checks.iter().filter(|check| check.failure.is_some()).count();
     output::say(format_args!("{} checks, {failed} failed", checks.len()))?;
     output::fail_if(failed > 0)
+}
+
+pub fn describe(check: &Check) -> String {
+    match &check.failure {
+        None => format!("ok      {}", check.claim),
+        Some(failure) => format!("FAILED  {}: {failure}", check.claim),
+    }
 }

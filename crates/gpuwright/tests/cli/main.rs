@@ -17,6 +17,7 @@ mod originals;
 mod packages;
 mod plugin;
 mod recordings;
+mod report;
 mod roles;
 mod simulator;
 mod smi;
