@@ -1,6 +1,7 @@
 //! `cargo xtask`: each task does all of its own set-up.
 
 mod test;
+mod tiers;
 mod tools;
 
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
+use crate::tiers::Tier;
 use crate::tools::Tools;
 
 /// Tells the benchmarks which program to run.
@@ -20,7 +22,14 @@ enum Task {
     /// Repartition two simulated H100s around a running pod, and time each step
     Demo,
     /// Check the format, run the linters, and run every test
-    Test,
+    Test {
+        /// Then run the slower tiers: containerd 2, Kubernetes 1.30 and a QEMU guest
+        #[arg(long)]
+        full: bool,
+        /// Run only this one of the slower tiers
+        #[arg(long, conflicts_with = "full")]
+        tier: Option<Tier>,
+    },
     /// Measure on the real cluster, beside NVIDIA's programs if they are given
     #[command(disable_help_flag = true)]
     Bench {
@@ -43,6 +52,8 @@ enum Task {
     },
     /// Build the tarball, the Debian package and the chart's archive into target/dist
     Package,
+    /// Build target/gpu, a folder that checks gpuwright against a real GPU machine and writes a report
+    Gpu,
     /// Build the container image as an OCI archive
     Image {
         #[arg(long, default_value = concat!("localhost/gpuwright:", env!("CARGO_PKG_VERSION")))]
@@ -66,7 +77,12 @@ fn main() -> Result<()> {
             let has_cluster = tools.optional("the real cluster", Tools::cluster)?.is_some();
             run(bench("demo")?.envs(has_cluster.then(|| (PROGRAM, target().join("debug/gpuwright")))))
         }
-        Task::Test => test::run_all(&tools),
+        Task::Test { tier: Some(tier), .. } => tiers::run_tiers(&tools, &[tier], |line| Ok(cargo(line))),
+        Task::Test { full: false, tier: None } => test::run_all(&tools),
+        Task::Test { full: true, tier: None } => {
+            test::run_all(&tools)?;
+            tiers::run_tiers(&tools, &Tier::ALL, test::linted)
+        }
         Task::Bench { flags } => measure(&tools, "bench", &flags),
         Task::Soak { flags } => measure(&tools, "soak", &flags),
         Task::Fuzz { seconds, targets } => targets.iter().try_for_each(|target| fuzz(target, seconds)),
@@ -76,6 +92,7 @@ fn main() -> Result<()> {
             let helm = tools.conda("helm", "kubernetes-helm")?;
             run(Command::new(helm).args(["package", "charts/gpuwright", "--destination"]).arg(folder))
         }
+        Task::Gpu => build_gpu_folder(),
         Task::Image { name, output, rootfs } => {
             let (built, output) = (release()?, output.unwrap_or(target().join("gpuwright.tar")));
             let files = xtask::image::files(&built.join("gpuwright"), &built.join("libnvidia_ml_sim.so"))?;
@@ -89,6 +106,22 @@ fn main() -> Result<()> {
             run(bench("history")?.args([seed].into_iter().chain(end).map(|number| number.to_string())))
         }
     }
+}
+
+fn build_gpu_folder() -> Result<()> {
+    const MIB: u64 = 1024 * 1024;
+    const MAX_SIZE: u64 = 60 * MIB;
+    let built = release()?;
+    let folder = target().join("gpu");
+    let size =
+        xtask::gpu::write_folder(&built.join("gpuwright"), &built.join("libnvidia_ml_sim.so"), &folder)?;
+    ensure!(size < MAX_SIZE, "{} has {} MiB; the limit is {}", folder.display(), size / MIB, MAX_SIZE / MIB);
+    println!(
+        "Copy {} ({} MiB) to a GPU machine, and run its run.sh there.",
+        folder.display(),
+        size.div_ceil(MIB)
+    );
+    Ok(())
 }
 
 fn measure(tools: &Tools, task: &str, flags: &[String]) -> Result<()> {

@@ -5,16 +5,21 @@ use std::process::Command;
 
 use anyhow::{Result, anyhow, ensure};
 
+use crate::tiers::GUEST_TESTS;
 use crate::tools::{Python, Tools};
 use crate::{cargo, run};
 
-const SCRIPTS: [&str; 6] = [
+const SCRIPTS: &[&str] = &[
     ".ci/run",
-    "xtask/cluster.sh",
-    "xtask/lint.sh",
-    "examples/kind/up.sh",
-    "crates/testbed/stand-in.sh",
     "crates/sim/src/driver_root/modprobe.sh",
+    "crates/testbed/stand-in.sh",
+    "examples/kind/up.sh",
+    "xtask/cluster.sh",
+    "xtask/debian.sh",
+    "xtask/gpu/run.sh",
+    "xtask/guest-init.sh",
+    "xtask/guest.sh",
+    "xtask/lint.sh",
 ];
 
 /// The tests that take minutes of processor time. Their clock is paused, so they can be kept waiting.
@@ -52,7 +57,7 @@ fn install(tools: &Tools) -> Result<Kit> {
 }
 
 /// Builds with clippy as the compiler of our own crates, so a warning from either is an error.
-fn linted(line: &str) -> Result<Command> {
+pub fn linted(line: &str) -> Result<Command> {
     let mut command = cargo(line);
     command.env("RUSTC_WORKSPACE_WRAPPER", std::env::current_dir()?.join("xtask/lint.sh"));
     Ok(command)
@@ -102,7 +107,7 @@ fn check(kit: Kit) -> Result<()> {
     if kit.has_cluster {
         // A cluster needs a core while it starts, and less of it if its programs collect garbage less often.
         let line = "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2";
-        run(linted(line)?.env("GOGC", "300"))?;
+        run(linted(line)?.args(["--skip", GUEST_TESTS]).env("GOGC", "300"))?;
     }
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! Installs what the tests need into `target/tools`.
 
 use std::fs;
-use std::path::PathBuf;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
@@ -19,6 +19,14 @@ pub struct Python {
     pub header: PathBuf,
 }
 
+/// Which programs a cluster is made of.
+#[derive(Clone, Copy)]
+pub enum ClusterVersions {
+    Default,
+    Containerd2,
+    Kubernetes130,
+}
+
 fn find(program: &str) -> Option<PathBuf> {
     let folders =
         std::env::split_paths(&std::env::var_os("PATH")?).chain(["/usr/sbin".into()]).collect::<Vec<_>>();
@@ -27,6 +35,35 @@ fn find(program: &str) -> Option<PathBuf> {
 
 fn need(program: &str) -> Result<Command> {
     find(program).map(Command::new).with_context(|| format!("{program} is not installed"))
+}
+
+/// Runs a script that installs from Debian. It takes its mirror from apt's lists, which a fresh machine does not have.
+fn install_from_debian(script: &mut Command) -> Result<()> {
+    let mut update = need("apt-get")?;
+    if run(script).is_err() {
+        run(update.args(["update", "-qq"]))?;
+        run(script)?;
+    }
+    Ok(())
+}
+
+/// Starts a cluster and a pod on it. The error is what `cluster.sh` gave as the cause.
+fn try_cluster(tools: &Path) -> Result<()> {
+    let folder = format!("/tmp/gpuwright-trial-{}", std::process::id());
+    let script = |verb: &str| {
+        let output = Command::new("xtask/cluster.sh")
+            .args([verb, &folder])
+            .env("CLUSTER_TOOLS", tools)
+            .output()
+            .context("cannot run xtask/cluster.sh")?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(())
+    };
+    let outcome = script("up").and_then(|()| script("check"));
+    let stopped = script("down");
+    // After a failure the folder stays, for its logs.
+    outcome.and(stopped)?;
+    Ok(fs::remove_dir_all(&folder)?)
 }
 
 impl Tools {
@@ -99,32 +136,67 @@ impl Tools {
         })
     }
 
-    /// Starts a cluster once, to know that this machine can.
+    /// Installs the default cluster, and makes sure that this machine can run a pod on it.
     pub fn cluster(&self) -> Result<()> {
+        self.cluster_with(ClusterVersions::Default).map(drop)
+    }
+
+    /// Installs a cluster, makes sure that this machine can run a pod on it, and returns the folder of its programs.
+    pub fn cluster_with(&self, versions: ClusterVersions) -> Result<PathBuf> {
         ensure!(cfg!(target_os = "linux") && rustix::process::geteuid().is_root(), "it needs root on Linux");
-        ["apt-get", "micromamba"].into_iter().try_for_each(|program| need(program).map(drop))?;
+        let folder = self.install_cluster(versions)?;
+        // The cgroups may be set up differently after a reboot, so the proof holds for one boot.
+        let proof = folder.join("has-run-a-pod");
+        let boot_id = fs::read("/proc/sys/kernel/random/boot_id")?;
+        if fs::read(&proof).ok().as_ref() != Some(&boot_id) {
+            try_cluster(&folder)?;
+            fs::write(proof, boot_id)?;
+        }
+        Ok(folder)
+    }
+
+    /// Returns the folder of the cluster's programs.
+    pub fn install_cluster(&self, versions: ClusterVersions) -> Result<PathBuf> {
+        need("micromamba")?;
         for (program, package) in
             [("ip", "iproute2"), ("openssl", "openssl"), ("pgrep", "procps"), ("nsenter", "util-linux")]
         {
             self.system(program, package)?;
         }
-        let trial = format!("/tmp/gpuwright-trial-{}", std::process::id());
-        let tools = std::env::var_os("CLUSTER_TOOLS").map_or(self.folder.join("cluster"), PathBuf::from);
-        let script = |verb: &str| {
-            run(Command::new("xtask/cluster.sh")
-                .args([verb, &trial])
-                .env("CLUSTER_TOOLS", &tools)
-                .stdout(std::process::Stdio::null()))
+        let mut script = Command::new("xtask/cluster.sh");
+        let folder = match versions {
+            ClusterVersions::Default => {
+                std::env::var_os("CLUSTER_TOOLS").map_or(self.folder.join("cluster"), PathBuf::from)
+            }
+            ClusterVersions::Containerd2 => {
+                script.env("CONTAINERD_SUITE", "sid");
+                self.folder.join("cluster-containerd-2")
+            }
+            ClusterVersions::Kubernetes130 => {
+                script.env("KUBERNETES_VERSION", "1.30.3");
+                self.folder.join("cluster-kubernetes-1.30")
+            }
         };
-        // The script takes its mirror from apt's lists, which a fresh machine does not have.
-        script("tools")
-            .or_else(|_| run(need("apt-get")?.args(["update", "-qq"])).and_then(|()| script("tools")))?;
-        let proof = tools.join("has-run");
-        if !proof.exists() {
-            script("up").and_then(|()| script("down"))?;
-            fs::remove_dir_all(&trial)?;
-            fs::write(proof, "")?;
+        install_from_debian(
+            script.arg("tools").arg(&folder).env("CLUSTER_TOOLS", &folder).stdout(Stdio::null()),
+        )?;
+        if let ClusterVersions::Containerd2 = versions {
+            // Debian's unstable suite moves on, so the version is not ours to choose.
+            let output = Command::new(folder.join("bin/containerd")).arg("--version").output()?;
+            let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            let version = said.split_whitespace().nth(2).unwrap_or_default().trim_start_matches('v');
+            ensure!(
+                version.starts_with("2."),
+                "Debian sid's containerd does not run as version 2 here: {said}"
+            );
         }
-        Ok(())
+        Ok(folder)
+    }
+
+    /// Returns the folder with QEMU and the guest's kernel.
+    pub fn guest(&self) -> Result<PathBuf> {
+        let folder = self.folder.join("guest");
+        install_from_debian(Command::new("xtask/guest.sh").arg("tools").arg(&folder).stdout(Stdio::null()))?;
+        Ok(folder)
     }
 }

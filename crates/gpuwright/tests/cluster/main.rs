@@ -6,6 +6,7 @@ mod agent;
 mod chart;
 mod dra;
 mod driver;
+mod guest;
 mod manager;
 mod monitoring;
 mod operands;

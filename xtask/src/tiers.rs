@@ -1,0 +1,131 @@
+//! The slower tiers of `cargo xtask test --full`: other versions of the cluster's programs, and a QEMU guest.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::run;
+use crate::tools::{ClusterVersions, Tools};
+
+/// Starts the name of each test that may run only inside the guest.
+pub const GUEST_TESTS: &str = "guest::";
+
+/// Tests in which the runtime acts on our CDI specs, on its own config file, or on our image.
+const CONTAINERD_TESTS: [&str; 2] = [
+    "plugin::through_cdi_a_program_in_a_pod_sees_only_its_device_and_a_cordon_lets_a_reset_through",
+    "chart::without_nfd_the_agent_finds_out_that_a_node_has_no_gpu_and_later_serves_the_hosts_driver",
+];
+
+/// Tests of the kubelet's plugin API, checkpoint and CDI support, and of the chart's CRDs and admission policy.
+const KUBERNETES_TESTS: [&str; 5] = [
+    "chart::one_install_serves_containers_vms_and_mps_through_upgrades_and_uninstalls_without_a_trace",
+    "agent::labels_repartition_around_a_running_pod",
+    "plugin::devices_outlast_kubelet_restarts_a_surge_and_a_wrong_folder_is_named",
+    "plugin::through_cdi_a_program_in_a_pod_sees_only_its_device_and_a_cordon_lets_a_reset_through",
+    "roles::one_node_runs_whole_shared_mig_and_passthrough_pods_and_an_edit_to_one_gpu_spares_the_others",
+];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Tier {
+    /// Cluster tests on containerd 2
+    #[value(name = "containerd-2")]
+    Containerd2,
+    /// Cluster tests on Kubernetes 1.30
+    #[value(name = "kubernetes-1.30")]
+    Kubernetes130,
+    /// Pods on cgroup v2 and passthrough with the real vfio-pci, in a QEMU guest
+    Guest,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Containerd2, Self::Kubernetes130, Self::Guest];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Containerd2 => "containerd-2",
+            Self::Kubernetes130 => "kubernetes-1.30",
+            Self::Guest => "guest",
+        }
+    }
+}
+
+/// Runs every one of `tiers`, also after a failure. `cargo` makes the command for a line of Cargo's arguments.
+pub fn run_tiers(tools: &Tools, tiers: &[Tier], cargo: impl Fn(&str) -> Result<Command>) -> Result<()> {
+    let tests = build_cluster_tests(cargo("test --workspace --locked --test cluster --no-run")?)?;
+    let mut summary = Vec::new();
+    let mut failed = Vec::new();
+    for &tier in tiers {
+        let started = Instant::now();
+        let outcome = match tier {
+            Tier::Containerd2 => run_on(tools, ClusterVersions::Containerd2, &tests, &CONTAINERD_TESTS),
+            Tier::Kubernetes130 => run_on(tools, ClusterVersions::Kubernetes130, &tests, &KUBERNETES_TESTS),
+            Tier::Guest => run_in_guest(tools, &tests),
+        };
+        let seconds = started.elapsed().as_secs();
+        match outcome {
+            Ok(()) => summary.push(format!("{}: passed in {seconds} s", tier.name())),
+            Err(error) => {
+                summary.push(format!("{}: FAILED after {seconds} s: {error:#}", tier.name()));
+                failed.push(tier.name());
+            }
+        }
+    }
+    eprintln!("{}", summary.join("\n"));
+    ensure!(failed.is_empty(), "these tiers failed: {}", failed.join(", "));
+    Ok(())
+}
+
+/// The program that holds the cluster tests. The guest has no Cargo to start it with.
+struct TestProgram(PathBuf);
+
+fn build_cluster_tests(mut cargo: Command) -> Result<TestProgram> {
+    cargo.args(["--message-format", "json-render-diagnostics"]).stderr(Stdio::inherit());
+    let output = cargo.output().context("cannot run cargo")?;
+    ensure!(output.status.success(), "building the cluster tests ended with {}", output.status);
+    for line in String::from_utf8_lossy(&output.stdout).lines() {
+        let message: Value = serde_json::from_str(line)?;
+        if message["target"]["name"] == "cluster"
+            && let Some(path) = message["executable"].as_str()
+        {
+            return Ok(TestProgram(path.into()));
+        }
+    }
+    anyhow::bail!("cargo built no program for the cluster tests")
+}
+
+fn run_on(tools: &Tools, versions: ClusterVersions, tests: &TestProgram, names: &[&str]) -> Result<()> {
+    let folder = tools.cluster_with(versions)?;
+    let mut command = Command::new(&tests.0);
+    command.args(["--ignored", "--test-threads", "2", "--exact"]).args(names);
+    run(command.current_dir("crates/gpuwright").env("CLUSTER_TOOLS", folder).env("GOGC", "300"))
+}
+
+fn run_in_guest(tools: &Tools, tests: &TestProgram) -> Result<()> {
+    let cluster_tools = tools.install_cluster(ClusterVersions::Default)?;
+    let mut command = Command::new("xtask/guest.sh");
+    command.arg("run").arg(tools.guest()?);
+    // Emulation makes everything several times slower.
+    command.args(["env", "TIMEOUT_FACTOR=5", "GOGC=300"]);
+    command.arg(format!("CLUSTER_TOOLS={}", cluster_tools.display()));
+    run(command.arg(&tests.0).args(["--ignored", "--test-threads", "1", GUEST_TESTS]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A name that matches no test would be skipped in silence.
+    #[test]
+    fn every_test_that_a_tier_names_exists() {
+        for name in CONTAINERD_TESTS.iter().chain(&KUBERNETES_TESTS) {
+            let (module, function) = name.split_once("::").unwrap();
+            let path =
+                format!("{}/../crates/gpuwright/tests/cluster/{module}.rs", env!("CARGO_MANIFEST_DIR"));
+            let source = std::fs::read_to_string(path).unwrap();
+            assert!(source.contains(&format!("fn {function}(")), "there is no test {name}");
+        }
+    }
+}
