@@ -65,6 +65,8 @@ pub fn files(program: &Path, simulated: &Path) -> Result<Files> {
         ("usr/lib/gpuwright/libnvidia_ml_sim.so".into(), read(simulated)?),
         ("usr/share/doc/gpuwright/LICENSE".into(), Entry::File(include_bytes!("../../LICENSE").to_vec())),
         ("tmp".into(), Entry::Folder(0o1777)),
+        // NVML looks for the sockets of the driver's daemons here.
+        ("var/run".into(), Entry::Folder(0o755)),
     ]);
     Ok(files)
 }

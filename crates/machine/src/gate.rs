@@ -23,9 +23,13 @@ impl DriverGate {
         Self { roots, ready_file, lock_file, held: Mutex::default() }
     }
 
-    /// A driver of the host's own is nobody's to replace.
+    /// A driver of the host's own is nobody's to replace. A library that a removed driver has left behind is none:
+    /// it has no `nvidia-smi`, or does not match the module that the driver container has loaded.
     pub fn host_has_driver(&self) -> bool {
-        self.roots.library().is_some() && !self.roots.is_from_container()
+        self.roots.library().is_some()
+            && !self.roots.is_from_container()
+            && self.roots.program(Roots::SMI).is_some()
+            && self.roots.check().is_ok()
     }
 
     pub fn is_open(&self) -> bool {
@@ -83,8 +87,11 @@ mod tests {
         let [user, replacer] =
             [(); 2].map(|()| DriverGate::new(Roots::at(host.path()), ready.clone(), lock.clone()));
         let install = |root: &str| {
-            let folder = host.path().join(root).join("usr/lib64");
-            fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join(Roots::LIBRARY), "")).unwrap();
+            for (folder, name) in [("usr/lib64", Roots::LIBRARY), ("usr/bin", Roots::SMI)] {
+                let folder = host.path().join(root).join(folder);
+                fs::create_dir_all(&folder).unwrap();
+                fs::write(folder.join(name), name).unwrap();
+            }
         };
         install("run/nvidia/driver");
         assert!(!user.enter().unwrap(), "its files are there before it works");
@@ -94,6 +101,7 @@ mod tests {
         user.release();
         assert!(!user.enter().unwrap() && replacer.recall().unwrap());
 
+        fs::remove_dir_all(host.path().join("run/nvidia/driver")).unwrap();
         install("");
         assert!(replacer.host_has_driver() && user.enter().unwrap());
     }

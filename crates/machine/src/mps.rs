@@ -13,6 +13,7 @@ use tokio::process::Command;
 use crate::{Roots, replace_file};
 
 pub const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
+pub const MPS_SERVER: &str = "nvidia-cuda-mps-server";
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]

@@ -1,12 +1,57 @@
 //! Where the driver's files are.
 
 use std::env::consts::ARCH;
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// Where a driver is installed below a host's root by a driver container, and on GKE.
-const LAYOUTS: [&str; 2] = ["run/nvidia/driver", "home/kubernetes/bin/nvidia"];
+use crate::driver_check::library_version;
+use crate::files::names;
+use crate::resolve_in_root;
+
+/// Where a driver container puts its root, below the host's.
+const CONTAINER_ROOT: &str = "run/nvidia/driver";
+const GKE_ROOT: &str = "home/kubernetes/bin/nvidia";
+
+/// `ARCH` stands for the processor's architecture.
+const LIBRARY_FOLDERS: [&str; 12] = [
+    // RHEL, SUSE, Ubuntu and GKE.
+    "usr/lib64",
+    "usr/lib/ARCH-linux-gnu",
+    "lib64",
+    "lib/ARCH-linux-gnu",
+    // Debian, which also links to these files through /etc/alternatives.
+    "usr/lib/ARCH-linux-gnu/nvidia/current",
+    "lib/ARCH-linux-gnu/nvidia/current",
+    // Talos, in its various releases.
+    "usr/local/glibc/lib",
+    "usr/local/glibc/usr/lib",
+    "usr/local/lib",
+    // Bottlerocket, new and old.
+    "usr/lib",
+    "usr/lib/nvidia/tesla",
+    "usr/lib/wsl/lib",
+];
+
+const PROGRAM_FOLDERS: [&str; 10] = [
+    "usr/bin",
+    "usr/sbin",
+    "bin",
+    "sbin",
+    "usr/local/bin",
+    "usr/local/sbin",
+    // Flatcar.
+    "opt/bin",
+    // Debian.
+    "usr/lib/nvidia/current",
+    OLD_BOTTLEROCKET_PROGRAMS,
+    "usr/lib/wsl/lib",
+];
+
+/// The oldest releases have a folder for each driver version in this one.
+const OLD_BOTTLEROCKET_PROGRAMS: &str = "usr/libexec/nvidia/tesla/bin";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Roots {
@@ -28,50 +73,84 @@ pub fn below(root: &Path, path: impl AsRef<Path>) -> PathBuf {
 
 impl Roots {
     pub(crate) const LIBRARY: &str = "libnvidia-ml.so.1";
+    pub(crate) const CUDA_LIBRARY: &str = "libcuda.so.1";
+    pub(crate) const SMI: &str = "nvidia-smi";
 
     pub fn at(base: impl Into<PathBuf>) -> Self {
         Self { base: base.into(), ..Self::default() }
     }
 
+    /// The folders below the driver's root in which libraries are looked for, in order.
     pub(crate) fn library_folders(&self) -> Vec<PathBuf> {
-        let multiarch = format!("lib/{ARCH}-linux-gnu");
-        let usual = [
-            "usr/lib64",
-            &format!("usr/{multiarch}"),
-            "lib64",
-            &multiarch,
-            "usr/local/glibc/lib",
-            "usr/local/glibc/usr/lib",
-            "usr/local/lib",
-            "usr/lib",
-        ];
-        self.libraries.iter().cloned().chain(usual.map(PathBuf::from)).collect()
+        self.library_folders_in(&self.driver())
     }
 
+    pub(crate) fn library_folders_in(&self, root: &Path) -> Vec<PathBuf> {
+        let mut folders: Vec<_> = self.libraries.iter().cloned().collect();
+        folders.extend(LIBRARY_FOLDERS.map(|folder| PathBuf::from(folder.replace("ARCH", ARCH))));
+        for folder in loader_folders(root) {
+            if !folders.contains(&folder) {
+                folders.push(folder);
+            }
+        }
+        folders
+    }
+
+    pub(crate) fn program_folders(&self, root: &Path) -> Vec<PathBuf> {
+        let mut folders: Vec<_> = self.programs.iter().cloned().collect();
+        folders.extend(PROGRAM_FOLDERS.map(PathBuf::from));
+        let library = self.library_in(root, Self::LIBRARY);
+        if let Some(version) = library.as_deref().and_then(library_version) {
+            folders.push(Path::new(OLD_BOTTLEROCKET_PROGRAMS).join(version));
+        }
+        folders
+    }
+
+    /// The folders that may be the driver's root.
     pub(crate) fn places(&self) -> impl Iterator<Item = PathBuf> {
-        [self.base.clone()].into_iter().chain(
-            self.install_dir
-                .clone()
-                .into_iter()
-                .chain(LAYOUTS.map(PathBuf::from))
-                .map(|layout| below(&self.base, layout)),
-        )
+        let mut places = vec![self.base.clone()];
+        let usual = [Path::new(CONTAINER_ROOT), Path::new(GKE_ROOT)];
+        for folder in self.install_dir.as_deref().into_iter().chain(usual) {
+            let place = self.below_base(folder);
+            if !places.contains(&place) {
+                places.push(place);
+            }
+        }
+        places.into_iter()
     }
 
-    fn library_in(&self, root: &Path) -> Option<PathBuf> {
-        self.library_folders()
-            .into_iter()
-            .map(|folder| below(root, folder).join(Self::LIBRARY))
-            .find(|path| path.exists())
+    fn below_base(&self, folder: impl AsRef<Path>) -> PathBuf {
+        resolve_in_root(&self.base, &folder).unwrap_or_else(|_| below(&self.base, folder))
     }
 
-    /// The driver's root. It is looked for each time, since a driver may come late.
+    /// The file that a library's name leads to in `root`.
+    pub(crate) fn library_in(&self, root: &Path, name: &str) -> Option<PathBuf> {
+        self.library_folders_in(root).iter().find_map(|folder| resolve_in_root(root, folder.join(name)).ok())
+    }
+
+    /// A program's path below `root`, which may be a link.
+    pub(crate) fn program_in(&self, root: &Path, name: &str) -> Option<PathBuf> {
+        let mut candidates = self.program_folders(root).into_iter().map(|folder| folder.join(name));
+        candidates.find(|path| resolve_in_root(root, path).is_ok_and(|file| file.is_file()))
+    }
+
+    /// The driver's root. It is looked for each time, since a driver may come late or be replaced.
+    ///
+    /// Of several, one that can work comes first. Then a driver container's comes before the host's: the container
+    /// only gets as far as showing its files where the host has no working driver, so the host's are leftovers.
     pub fn driver(&self) -> PathBuf {
-        self.places().find(|root| self.library_in(root).is_some()).unwrap_or(self.base.clone())
+        let mut installed: Vec<_> =
+            self.places().filter(|root| self.library_in(root, Self::LIBRARY).is_some()).collect();
+        if installed.len() > 1 {
+            let container = self.below_base(CONTAINER_ROOT);
+            installed.sort_by_cached_key(|root| (self.check_root(root).is_err(), *root != container));
+        }
+        let half_installed = || self.places().find(|root| self.check_root(root).is_err());
+        installed.into_iter().next().or_else(half_installed).unwrap_or_else(|| self.base.clone())
     }
 
     pub(crate) fn is_from_container(&self) -> bool {
-        self.driver() == below(&self.base, LAYOUTS[0])
+        self.driver() == self.below_base(CONTAINER_ROOT)
     }
 
     /// A path that we see, as a host whose root is at `host` does.
@@ -83,44 +162,41 @@ impl Roots {
         self.driver() == Path::new("/")
     }
 
-    /// NVML, if it is in one of the usual folders.
+    /// NVML's own file, with every link to it followed.
     pub fn library(&self) -> Option<PathBuf> {
-        self.library_in(&self.driver())
+        self.find_library(Self::LIBRARY)
     }
 
-    /// The folder whose `dev` has the driver's nodes.
+    pub(crate) fn find_library(&self, name: &str) -> Option<PathBuf> {
+        self.library_in(&self.driver(), name)
+    }
+
+    /// The folder whose `dev` has the driver's nodes, or will have them once they are made.
     pub fn dev(&self) -> PathBuf {
-        let found = || {
-            [self.driver(), self.base.clone()].into_iter().find(|root| root.join("dev/nvidiactl").exists())
-        };
-        self.dev.clone().or_else(found).unwrap_or("/".into())
-    }
-
-    pub(crate) fn installed_program(&self, name: &str) -> Option<PathBuf> {
-        let (root, usual) =
-            (self.driver(), ["usr/bin", "usr/sbin", "bin", "sbin", "usr/local/bin"].map(PathBuf::from));
-        self.programs
-            .iter()
-            .chain(&usual)
-            .map(|folder| below(&root, folder).join(name))
-            .find(|path| path.exists())
-    }
-
-    /// A command for one of the driver's programs. For a driver installed in `/`, the `PATH` is the last resort.
-    pub fn command(&self, name: &str) -> Result<tokio::process::Command, String> {
-        let program = self.installed_program(name).or_else(|| self.is_system().then(|| name.into()));
-        let missing = || {
-            format!(
-                "there is no {name} under {}; name its folder with --driver-program-dir",
-                self.driver().display()
-            )
-        };
-        let mut command = tokio::process::Command::new(program.ok_or_else(missing)?);
-        if let Some(library) = self.library().filter(|_| !self.is_system()) {
-            command.env("LD_PRELOAD", library);
+        if let Some(root) = &self.dev {
+            return root.clone();
         }
-        command.stdin(std::process::Stdio::null()).kill_on_drop(true);
-        Ok(command)
+        let candidates = [self.driver(), self.base.clone()];
+        let with_nodes = candidates.iter().find(|root| root.join("dev/nvidiactl").exists());
+        let found = with_nodes.or_else(|| candidates.iter().find(|root| Self::has_whole_dev(root)));
+        found.cloned().unwrap_or_else(|| "/".into())
+    }
+
+    /// Whether `root` has the `/dev` of a running system, and not only a folder of that name.
+    pub(crate) fn has_whole_dev(root: &Path) -> bool {
+        fs::metadata(root.join("dev/null")).is_ok_and(|node| node.file_type().is_char_device())
+    }
+
+    /// A program under the name that it is installed by. This may be a link that only works inside the driver's root.
+    pub(crate) fn installed_program(&self, name: &str) -> Option<PathBuf> {
+        let root = self.driver();
+        self.program_in(&root, name).map(|path| below(&root, path))
+    }
+
+    /// A program's own file, with every link to it followed.
+    pub(crate) fn program(&self, name: &str) -> Option<PathBuf> {
+        let root = self.driver();
+        resolve_in_root(&root, self.program_in(&root, name)?).ok()
     }
 
     /// The driver root's own `/proc` if it has one that shows the driver, as a simulated root does.
@@ -136,4 +212,19 @@ impl Roots {
         let own = self.driver().join(folder);
         if own.join(proof).exists() { own } else { Path::new("/").join(folder) }
     }
+}
+
+/// The library folders that packages have added to the dynamic loader's search in `root`.
+fn loader_folders(root: &Path) -> Vec<PathBuf> {
+    let settings = Path::new("etc/ld.so.conf.d");
+    let files = resolve_in_root(root, settings).map(|folder| names(&folder)).unwrap_or_default();
+    let mut folders = Vec::new();
+    for name in files.iter().filter(|name| name.ends_with(".conf")) {
+        let Ok(file) = resolve_in_root(root, settings.join(name)) else { continue };
+        for line in fs::read_to_string(file).unwrap_or_default().lines() {
+            let without_comment = line.split('#').next().unwrap_or_default();
+            folders.extend(without_comment.trim().strip_prefix('/').map(PathBuf::from));
+        }
+    }
+    folders
 }

@@ -8,7 +8,7 @@ const FLAGS: &str = "--host-root-mount host --driver-root host --driver-ready-fi
 
 impl Host {
     /// With a driver where a driver container puts it.
-    fn with_container_driver() -> Self {
+    pub fn with_container_driver() -> Self {
         let host = Self::new("a30").with_driver_root();
         fs::create_dir_all(host.path("host/run/nvidia")).unwrap();
         symlink(host.path("root"), host.path("host/run/nvidia/driver")).unwrap();
@@ -16,9 +16,10 @@ impl Host {
     }
 
     /// Checks each line that the command says, and does the matching step after it.
-    fn converse(&self, line: &str, steps: &[(&str, &dyn Fn())]) {
-        let mut child =
-            self.bare(PROGRAM, &format!("{line} {FLAGS}")).stdout(Stdio::piped()).spawn().unwrap();
+    pub fn converse(&self, line: &str, steps: &[(&str, &dyn Fn())]) {
+        let mut command = self.bare(PROGRAM, &format!("{line} {FLAGS}"));
+        let mut program = super::plugin::Daemon(command.stdout(Stdio::piped()).spawn().unwrap());
+        let child = &mut program.0;
         for (said, (expected, step)) in BufReader::new(child.stdout.take().unwrap()).lines().zip(steps) {
             assert!(said.as_ref().unwrap().contains(expected), "no {expected:?} in {said:?}");
             step();

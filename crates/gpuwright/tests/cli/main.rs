@@ -9,6 +9,7 @@ mod boot;
 mod check;
 mod documents;
 mod driver;
+mod driver_layouts;
 mod driver_root;
 mod hooks;
 mod link;

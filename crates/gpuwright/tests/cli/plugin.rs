@@ -48,7 +48,7 @@ impl Host {
         serde_json::from_str(&self.read(&format!("cdi/k8s.device-plugin.nvidia.com-{class}.json"))).unwrap()
     }
 
-    fn touch(&self, paths: &[&str]) {
+    pub fn touch(&self, paths: &[&str]) {
         for path in paths {
             fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
             self.write(path, "");

@@ -32,6 +32,7 @@ impl Nvml {
                 Roots::LIBRARY
             ))
         };
+        roots.check().map_err(|problem| DriverError::NoDriver(problem.to_string()))?;
         let library = match roots.library() {
             Some(path) => ffi::Library::load(&path)
                 .map_err(|error| DriverError::NoDriver(format!("cannot load {}: {error}", path.display())))?,
