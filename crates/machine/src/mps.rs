@@ -1,20 +1,22 @@
 //! The folder that the agent, the MPS supervisor and NVIDIA's control daemon share.
 
-use std::fs;
-use std::path::PathBuf;
-use std::process::Stdio;
-use std::time::Duration;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
 
-use gpuwright_model::{MpsDaemons, ResourceName};
+use gpuwright_model::{GpuUuid, MpsDaemon, MpsDaemons, ResourceName};
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use crate::{Roots, replace_file};
+use crate::{MpsControl, MpsError, Roots, replace_file};
 
 pub const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
 pub const MPS_SERVER: &str = "nvidia-cuda-mps-server";
 const FORMAT: u32 = 1;
+/// In a resource's folder, while its daemon cannot serve clients. It holds the cause as plain text.
+const FAILURE: &str = "gpuwright-failure.txt";
+/// The MPS folder is usually in `/run`, and so takes memory.
+const MAX_LOG_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Stored<T> {
@@ -33,6 +35,8 @@ impl MpsFolder {
     pub const WANTED: &str = "gpuwright-wanted.json";
     /// Written by the supervisor.
     pub const APPLIED: &str = "gpuwright-applied.json";
+    /// Tells the simulated daemon not to look for the files of a server, since the machine has no driver root.
+    pub const NO_DRIVER_ROOT: &str = "GPUWRIGHT_SIM_NO_DRIVER_ROOT";
 
     pub fn read(&self, name: &str) -> Option<MpsDaemons> {
         let stored: Stored<MpsDaemons> =
@@ -63,45 +67,112 @@ impl MpsFolder {
         self.path.join(resource.as_str()).join(name)
     }
 
+    /// The tmpfs that every client has as its `/dev/shm`.
+    pub fn shared_memory(&self) -> PathBuf {
+        self.path.join("shm")
+    }
+
+    pub fn control<'a>(&'a self, resource: &'a ResourceName) -> MpsControl<'a> {
+        MpsControl { folder: self, resource }
+    }
+
     /// The control program, set to the daemon of `resource`.
-    pub fn control(&self, resource: &ResourceName) -> Result<Command, String> {
+    pub(crate) fn control_program(&self, resource: &ResourceName) -> Result<Command, MpsError> {
         let mut command = match &self.roots {
-            Some(roots) => roots.command(MPS_CONTROL)?,
+            Some(roots) => roots.plain_command(MPS_CONTROL).map_err(MpsError::NoProgram)?,
             None => {
                 let mut command = Command::new("/proc/self/exe");
                 command.arg0("gpuwright").args(["sim", "mps-control", "--"]).kill_on_drop(true);
+                command.env(Self::NO_DRIVER_ROOT, "true");
                 command
             }
         };
-        command
-            .env("CUDA_MPS_PIPE_DIRECTORY", self.of(resource, "pipe"))
-            .env("CUDA_MPS_LOG_DIRECTORY", self.of(resource, "log"));
+        // The daemon passes these on to its servers, which have another working directory.
+        for (variable, name) in [("CUDA_MPS_PIPE_DIRECTORY", "pipe"), ("CUDA_MPS_LOG_DIRECTORY", "log")] {
+            command.env(variable, std::path::absolute(self.of(resource, name)).map_err(MpsError::CannotRun)?);
+        }
         Ok(command)
     }
 
-    pub async fn tell(&self, resource: &ResourceName, line: &str, deadline: Duration) -> Result<(), String> {
-        let mut command = self.control(resource)?;
-        let talk = async {
-            let mut child =
-                command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-            if let Some(mut input) = child.stdin.take() {
-                // If it has ended already, its status says why.
-                drop(input.write_all(format!("{line}\n").as_bytes()).await);
+    /// A command that starts the daemon of `resource`, and ends when that listens.
+    ///
+    /// A server talks to its clients through files in `/dev/shm`, so `shared_memory` is mounted there for it.
+    pub fn daemon_command(
+        &self,
+        resource: &ResourceName,
+        daemon: &MpsDaemon,
+        shared_memory: Option<&Path>,
+    ) -> Result<Command, MpsError> {
+        let mut command = self.control_program(resource)?;
+        // Limits name a GPU by NVML's index. Left to itself, CUDA puts the fastest GPU first.
+        command.arg("-d").env("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+        if let Some(gpus) = &daemon.visible {
+            command
+                .env("CUDA_VISIBLE_DEVICES", gpus.iter().map(GpuUuid::as_str).collect::<Vec<_>>().join(","));
+        }
+        if let Some(roots) = &self.roots {
+            check_server_files(roots)?;
+            roots.expose_driver_with(&mut command, shared_memory).map_err(MpsError::CannotRun)?;
+        }
+        Ok(command)
+    }
+
+    /// Tells the agent why the daemon of `resource` cannot serve clients, or with `None` that nothing stops it.
+    pub fn report_failure(&self, resource: &ResourceName, cause: Option<&str>) -> io::Result<()> {
+        let path = self.of(resource, FAILURE);
+        match cause {
+            Some(cause) => {
+                fs::create_dir_all(self.of(resource, ""))?;
+                replace_file(&path, cause.as_bytes())
             }
-            child.wait().await
-        };
-        let pipe = self.of(resource, "pipe");
-        match tokio::time::timeout(deadline, talk).await {
-            Ok(Ok(status)) if status.success() => Ok(()),
-            Ok(Err(error)) => Err(format!("cannot run {MPS_CONTROL}: {error}")),
-            Ok(Ok(_)) | Err(_) => Err(format!(
-                "no MPS control daemon answers in {}; run \"gpuwright mps\" on this node",
-                pipe.display()
-            )),
+            None if path.exists() => fs::remove_file(path),
+            None => Ok(()),
         }
     }
 
+    /// Fails with the cause unless the daemon of `resource` answers, and its supervisor knows nothing against it.
     pub async fn probe(&self, resource: &ResourceName) -> Result<(), String> {
-        self.tell(resource, "get_default_active_thread_percentage", Duration::from_secs(3)).await
+        if let Ok(cause) = fs::read_to_string(self.of(resource, FAILURE)) {
+            return Err(cause);
+        }
+        self.control(resource).ping().await.map_err(|error| error.to_string())
     }
+
+    /// Moves the text of a log that has grown too long to `NAME.1`. The daemon keeps its logs open for appending, so
+    /// they are emptied and not renamed.
+    pub(crate) fn rotate_logs(&self, resource: &ResourceName) {
+        for name in ["log/control.log", "log/server.log"] {
+            let log = self.of(resource, name);
+            if fs::metadata(&log).is_ok_and(|log| log.len() > MAX_LOG_BYTES)
+                && let Err(error) = rotate(&log)
+            {
+                tracing::debug!("cannot shorten {}: {error}", log.display());
+            }
+        }
+    }
+}
+
+/// A daemon is told at its start where these files are, and without them a server ends before it can say why.
+fn check_server_files(roots: &Roots) -> Result<(), MpsError> {
+    // The system's own search may know more places than we do.
+    if roots.is_system() {
+        return Ok(());
+    }
+    if roots.program(MPS_SERVER).is_none() {
+        return Err(MpsError::ServerLacks { file: MPS_SERVER, root: roots.driver() });
+    }
+    if roots.find_library(Roots::CUDA_LIBRARY).is_none() {
+        return Err(MpsError::ServerLacks { file: Roots::CUDA_LIBRARY, root: roots.driver() });
+    }
+    Ok(())
+}
+
+fn rotate(log: &Path) -> io::Result<()> {
+    let mut file = File::options().read(true).write(true).open(log)?;
+    let start = file.metadata()?.len().saturating_sub(MAX_LOG_BYTES);
+    let mut newest = Vec::new();
+    file.seek(SeekFrom::Start(start))?;
+    file.read_to_end(&mut newest)?;
+    file.set_len(0)?;
+    fs::write(log.with_extension("log.1"), newest)
 }

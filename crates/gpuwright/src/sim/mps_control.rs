@@ -1,7 +1,9 @@
-//! A stand-in for `nvidia-cuda-mps-control`. It keeps its settings and a log, and shares nothing.
+//! A stand-in for `nvidia-cuda-mps-control`: its command line, its socket and its daemon's loop. It shares nothing.
 
-use std::fs;
-use std::io::{BufRead, Write};
+mod daemon;
+
+use std::fs::{self, File};
+use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -12,82 +14,64 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
+use self::daemon::Daemon;
 use crate::output;
 
 const SOCKET: &str = "control";
-const SERVER: &str = "nvidia-cuda-mps-server";
 const DEADLINE: Duration = Duration::from_secs(10);
 
 pub async fn run(arguments: &[String], simulator: Option<Simulator>) -> Result<()> {
     let folder = |name| std::env::var_os(name).map(PathBuf::from).with_context(|| format!("set {name}"));
-    let (pipe, log) =
-        (folder("CUDA_MPS_PIPE_DIRECTORY")?, std::path::absolute(folder("CUDA_MPS_LOG_DIRECTORY")?)?);
+    let pipe = folder("CUDA_MPS_PIPE_DIRECTORY")?;
+    let log = std::path::absolute(folder("CUDA_MPS_LOG_DIRECTORY")?)?;
+    // The daemon changes its working directory.
     let simulator = simulator
         .and_then(|simulator| Simulator::in_folder(&simulator.folder()?.canonicalize().ok()?, None).ok());
     let [flag] = arguments else { return converse(&pipe).await };
     match flag.as_str() {
-        "-d" => {
-            let mut daemon = tokio::process::Command::new("/proc/self/exe");
-            daemon
-                .arg0("gpuwright")
-                .args(["sim", "mps-control", "--", "-f"])
-                .envs(simulator.iter().filter_map(|it| Some(("GPUWRIGHT_SIM_DIR", it.folder()?))));
-            let mut daemon = daemon
-                .stdin(Stdio::null())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::null())
-                .process_group(0)
-                .spawn()?;
-            let mut said = BufReader::new(daemon.stdout.take().context("no pipe")?).lines();
-            timeout(DEADLINE, said.next_line()).await??.map(drop).context("the daemon could not start")
-        }
+        "-d" => start_in_background(simulator).await,
         "-f" => serve(&pipe, &log, simulator).await,
         _ => bail!("this nvidia-cuda-mps-control is simulated, and knows only -d and -f"),
     }
 }
 
-/// Sockets are named from within their folder, since a socket's path has at most 107 bytes.
+async fn start_in_background(simulator: Option<Simulator>) -> Result<()> {
+    let mut command = tokio::process::Command::new("/proc/self/exe");
+    command.arg0("gpuwright").args(["sim", "mps-control", "--", "-f"]);
+    if let Some(folder) = simulator.as_ref().and_then(Simulator::folder) {
+        command.env("GPUWRIGHT_SIM_DIR", folder);
+    }
+    let mut daemon =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0).spawn()?;
+    let mut said = BufReader::new(daemon.stdout.take().context("no pipe")?).lines();
+    let first_line = timeout(DEADLINE, said.next_line()).await??;
+    first_line.map(drop).context("the daemon could not start, or an instance of it is already running")
+}
+
+/// Ends with success whatever the daemon makes of the commands, as NVIDIA's program does.
 async fn converse(pipe: &Path) -> Result<()> {
+    // The socket is named from within its folder, since a socket's path has at most 107 bytes.
+    const NO_DAEMON: &str = "Cannot find MPS control daemon process";
+    std::env::set_current_dir(pipe).context(NO_DAEMON)?;
     for line in std::io::stdin().lock().lines() {
-        let connect = async { std::env::set_current_dir(pipe).and(UnixStream::connect(SOCKET).await) };
-        let mut stream = connect.await.context("Cannot find MPS control daemon process")?;
+        let mut stream = UnixStream::connect(SOCKET).await.context(NO_DAEMON)?;
         stream.write_all(format!("{}\n", line?).as_bytes()).await?;
-        timeout(DEADLINE, BufReader::new(stream).lines().next_line()).await??.map(output::say).transpose()?;
+        if let Some(answer) = timeout(DEADLINE, BufReader::new(stream).lines().next_line()).await?? {
+            output::say(answer)?;
+        }
     }
     Ok(())
 }
 
 async fn serve(pipe: &Path, log: &Path, simulator: Option<Simulator>) -> Result<()> {
     std::env::set_current_dir(pipe)?;
+    let lock = File::create("control_lock")?;
+    lock.try_lock().context("An instance of this daemon is already running")?;
     drop(fs::remove_file(SOCKET));
-    let (listener, mut log) = (
-        UnixListener::bind(SOCKET)?,
-        fs::File::options().create(true).append(true).open(log.join("control.log"))?,
-    );
+    let listener = UnixListener::bind(SOCKET)?;
     fs::write("nvidia-cuda-mps-control.pid", std::process::id().to_string())?;
-    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-    let sees =
-        |gpu: &gpuwright_sim::SimGpu| visible.as_ref().is_none_or(|list| list.contains(gpu.uuid.as_str()));
-    let set_server = |is_running: bool| {
-        let change = |machine: &mut gpuwright_sim::Machine| {
-            machine
-                .gpus
-                .iter_mut()
-                .filter(|gpu| sees(gpu))
-                .for_each(|gpu| gpu.processes.retain(|process| process.name.as_deref() != Some(SERVER)));
-            let served: Vec<_> = machine
-                .gpus
-                .iter()
-                .filter(|gpu| sees(gpu) && gpu.exclusive && is_running)
-                .map(|gpu| gpu.uuid.device())
-                .collect();
-            served.iter().for_each(|gpu| drop(machine.hold(gpu, SERVER)));
-        };
-        simulator.iter().try_for_each(|simulator| simulator.with(change))
-    };
-    set_server(true)?;
+    let mut daemon = Daemon::start(log, simulator)?;
     output::say("ready")?;
-    let mut percentage = "100".to_owned();
     // It ends with its folder, so that a test leaves nothing behind.
     while Path::new(SOCKET).exists() {
         let Ok(Ok((mut stream, _))) = timeout(Duration::from_secs(1), listener.accept()).await else {
@@ -97,16 +81,14 @@ async fn serve(pipe: &Path, log: &Path, simulator: Option<Simulator>) -> Result<
         else {
             continue;
         };
-        if line == "get_default_active_thread_percentage" {
-            drop(stream.write_all(format!("{percentage}.0\n").as_bytes()).await);
-            continue;
+        if let Some(answer) = daemon.obey(&line)? {
+            drop(stream.write_all(format!("{answer}\n").as_bytes()).await);
         }
-        writeln!(log, "{line}")?;
-        percentage =
-            line.strip_prefix("set_default_active_thread_percentage ").map_or(percentage, str::to_owned);
         if line == "quit" {
-            set_server(false)?;
             fs::remove_file(SOCKET)?;
+            // The next daemon may start as soon as the connection has closed.
+            lock.unlock()?;
+            break;
         }
     }
     Ok(())

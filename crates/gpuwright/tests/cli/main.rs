@@ -13,6 +13,7 @@ mod driver_layouts;
 mod driver_root;
 mod hooks;
 mod link;
+mod mps;
 mod nvml;
 mod originals;
 mod packages;

@@ -187,51 +187,6 @@ fn a_failed_search_lists_the_file_and_the_places_tried() {
     finish(&mut host.link("nvidia-device-plugin", "--mig-strategy both")).fails(&["none, single, mixed"]);
 }
 
-#[tokio::test]
-async fn the_supervisor_starts_restarts_and_stops_the_mps_daemon() {
-    let host = Host::new("a100-sxm4-40gb:2").with_driver_root();
-    host.write("plugin.yaml", "sharing: {mps: {resources: [{name: gpu, replicas: 4}]}}");
-    let (_plugin, mut recorder) = host.start_plugin("--config-file plugin.yaml --mps-root /on-host", &[]);
-    let mut gpu = recorder.registration().await.unwrap();
-    let mut supervisor = host
-        .command("mps --mps-dir")
-        .arg(host.path("mps"))
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        .spawn()
-        .map(Daemon)
-        .unwrap();
-    let replicas = ids(&mut gpu).await;
-    let log = "set_default_device_pinned_mem_limit 0 10240M\nset_default_device_pinned_mem_limit 1 10240M\nset_default_active_thread_percentage 25\n";
-    let mut lines: Vec<_> =
-        host.read("mps/nvidia.com/gpu/log/control.log").lines().map(|line| format!("{line}\n")).collect();
-    lines[..2].sort();
-    assert_eq!((replicas.len(), lines.concat().as_str()), (8, log));
-    assert_eq!(
-        gpu.allocate(replicas[..1].to_vec()).await.unwrap()["mounts"][1],
-        json!({"container_path": "/dev/shm", "host_path": "/on-host/shm"})
-    );
-    assert!(
-        host.run("plan -c all-1g.5gb").ok().contains("create")
-            && !host.run("plan -c all-1g.5gb").ok().contains("waits"),
-        "its server is no holder"
-    );
-
-    let signal = |pid: i32, signal| {
-        rustix::process::kill_process(rustix::process::Pid::from_raw(pid).unwrap(), signal).unwrap()
-    };
-    signal(
-        host.read("mps/nvidia.com/gpu/pipe/nvidia-cuda-mps-control.pid").parse().unwrap(),
-        rustix::process::Signal::KILL,
-    );
-    let said = BufReader::new(supervisor.0.stderr.as_mut().unwrap()).lines().map_while(Result::ok);
-    assert!(said.filter(|line| line.contains("starting the MPS control daemon")).nth(1).is_some());
-    signal(supervisor.0.id().cast_signed(), rustix::process::Signal::TERM);
-    assert!(supervisor.0.wait().unwrap().success());
-    assert!(host.read("mps/nvidia.com/gpu/log/control.log").ends_with("quit\n"));
-    assert!(host.machine(|machine| machine.gpus.iter().all(|gpu| !gpu.exclusive)));
-}
-
 #[test]
 fn the_agent_takes_every_variable_that_the_operator_passes_on() {
     let help = Host::new(A100).run("agent --help").ok();
