@@ -3,6 +3,8 @@
 #
 #   debian.sh SUITE DIR PACKAGE...                      only these packages
 #   debian.sh SUITE DIR --with-dependencies PACKAGE...  also all that they depend on, down to the C library
+#
+# DEBIAN_SECTIONS names the sections of the archive to look in, if not "main".
 set -euo pipefail
 
 die() { echo "debian.sh: $*" >&2; exit 1; }
@@ -20,7 +22,7 @@ mkdir -p "$destination"
 state=$(mktemp -d "$destination.apt-XXXXXX")
 trap 'rm -rf "$state"' EXIT
 mkdir -p "$state"/{lists/partial,cache/archives/partial}
-echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >"$state/sources.list"
+echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite ${DEBIAN_SECTIONS:-main}" >"$state/sources.list"
 
 private_apt_get() {
     apt-get -qq -o Dir::Etc::sourcelist="$state/sources.list" -o Dir::Etc::sourceparts=- \

@@ -12,6 +12,7 @@ mod driver;
 mod driver_layouts;
 mod driver_root;
 mod hooks;
+mod in_image;
 mod link;
 mod mps;
 mod nvml;

@@ -1,0 +1,237 @@
+//! The program inside the shipped image's files, with NVIDIA's real libraries and programs below `/host`.
+//!
+//! With no GPU, NVIDIA's code gets as far as asking the kernel for one. The message that it then gives shows that it
+//! has found everything else.
+
+use std::env::consts::ARCH;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use gpuwright_machine::{MpsFolder, resolve_in_root};
+use gpuwright_model::{GpuUuid, ResourceName};
+use gpuwright_testbed::Running;
+use xtask::image::{self, Entry};
+
+use super::*;
+
+const RELEASES: [&str; 2] = ["r535", "r550"];
+const CONTAINER_ROOT: &str = "host/run/nvidia/driver";
+
+#[derive(Clone, Copy, Debug)]
+enum Installed {
+    /// By Debian's packages.
+    OnHost,
+    /// By NVIDIA's installer, in an Ubuntu container with a C library of its own.
+    InContainer,
+}
+
+/// An unpacked image, and the host that its pod runs on.
+struct Pod(Host);
+
+impl Pod {
+    fn new() -> Self {
+        let host = Host::new(A100);
+        // The program is large, so it is not copied but mounted over a small one.
+        let library = std::env::current_exe().unwrap().with_file_name("libnvidia_ml_sim.so");
+        let mut files = image::files(Path::new("/bin/true"), &library).unwrap();
+        files.extend(image::libraries(Path::new(PROGRAM)).unwrap());
+        image::unpack(&files, &host.path("image")).unwrap();
+        fs::create_dir(host.path("host")).unwrap();
+        Self(host)
+    }
+
+    /// Returns the driver's root too.
+    fn with_driver(release: &str, installed: Installed) -> (Self, PathBuf) {
+        let pod = Self::new();
+        let packages = Path::new(&std::env::var("NVIDIA_DRIVERS").unwrap()).join(release);
+        let root = pod.0.path(match installed {
+            Installed::OnHost => "host",
+            Installed::InContainer => CONTAINER_ROOT,
+        });
+        fs::create_dir_all(root.join("dev")).unwrap();
+        fs::write(root.join("dev/null"), "").unwrap();
+        finish(Command::new("cp").arg("-aT").arg(packages).arg(&root)).ok();
+        if let Installed::InContainer = installed {
+            let libraries = root.join(format!("usr/lib/{ARCH}-linux-gnu"));
+            for file in fs::read_dir(libraries.join("nvidia/current")).unwrap().map(Result::unwrap) {
+                fs::rename(file.path(), libraries.join(file.file_name())).unwrap();
+            }
+            fs::rename(root.join("usr/lib/nvidia/current/nvidia-smi"), root.join("usr/bin/nvidia-smi"))
+                .unwrap();
+            fs::remove_dir_all(root.join("etc/alternatives")).unwrap();
+            for name in ["libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"] {
+                fs::write(libraries.join(name), "no loader takes this for a library").unwrap();
+            }
+        }
+        (pod, root)
+    }
+
+    fn each_driver() -> impl Iterator<Item = (Self, PathBuf)> {
+        let kinds =
+            |release| [Installed::OnHost, Installed::InContainer].map(|installed| (release, installed));
+        RELEASES.into_iter().flat_map(kinds).map(|(release, installed)| {
+            eprintln!("{release}, {installed:?}");
+            Self::with_driver(release, installed)
+        })
+    }
+
+    /// Adds a program of this machine to the image, for a test's own use.
+    fn add_program(&self, path: &str) {
+        let file = (path.trim_start_matches('/').into(), Entry::Program(fs::read(path).unwrap()));
+        image::unpack(&[file].into(), &self.0.path("image")).unwrap();
+    }
+
+    /// The line is split at spaces.
+    fn command(&self, line: &str) -> Command {
+        let script = repository().join("crates/gpuwright/tests/cli/in_image.sh");
+        let mut command = self.0.bare(script, "");
+        command
+            .args([self.0.path("image"), self.0.path("host"), PROGRAM.into()])
+            .args(line.split_whitespace());
+        command.env("GPUWRIGHT_DRIVER_ROOT", "/host").env("GPUWRIGHT_LOCK_DIR", "/tmp/lock");
+        command.env("GPUWRIGHT_SIM_LIBRARY", "/usr/lib/gpuwright/libnvidia_ml_sim.so");
+        command
+    }
+
+    fn run(&self, line: &str) -> Ran {
+        finish(&mut self.command(line))
+    }
+
+    fn mps_folder(&self) -> MpsFolder {
+        MpsFolder { path: self.0.path("image/mps"), roots: None }
+    }
+
+    fn start_supervisor(&self, flags: &str) -> Running {
+        let gpu = GpuUuid::new("GPU-12345678-1234-1234-1234-123456780000".to_owned());
+        let wanted = super::mps::one_daemon(&[(&gpu, 0)], 33, 13653);
+        self.mps_folder().write(MpsFolder::WANTED, &wanted).unwrap();
+        let command = self.command(&format!("gpuwright mps {flags}"));
+        Running::spawn(&mut command.into(), &self.0.path("log")).unwrap()
+    }
+
+    /// The root folder of a process in this pod, as that process sees it.
+    fn root_of(&self, command_line: &str) -> PathBuf {
+        let image = identity(&self.0.path("image"));
+        let is_wanted = |process: &PathBuf| {
+            let line = fs::read_to_string(process.join("cmdline")).unwrap_or_default().replace('\0', " ");
+            line.contains(command_line) && identity(&process.join("root")) == image
+        };
+        let mut processes = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
+        processes.find(is_wanted).unwrap_or_else(|| panic!("no {command_line} is running")).join("root")
+    }
+}
+
+/// What tells a file from every other.
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
+}
+
+/// Checks a process with the root folder `seen` against daemons and nodes that appear only after its start.
+fn assert_reaches_sockets_and_nodes(seen: &Path, driver_root: &Path) {
+    for daemon in ["nvidia-persistenced", "nvidia-fabricmanager"] {
+        fs::create_dir(driver_root.join("run").join(daemon)).unwrap();
+        let _listener = UnixListener::bind(driver_root.join("run").join(daemon).join("socket")).unwrap();
+        UnixStream::connect(resolve_in_root(seen, format!("/var/run/{daemon}/socket")).unwrap()).unwrap();
+    }
+    fs::write(driver_root.join("dev/nvidia7"), "").unwrap();
+    assert!(seen.join("dev/nvidia7").exists());
+}
+
+#[test]
+#[ignore = "needs root and NVIDIA's packages, which `cargo xtask test` unpacks"]
+fn with_tools_the_real_nvml_loads() {
+    for (pod, _) in Pod::each_driver() {
+        pod.run("gpuwright inspect").fails(&["NVML_ERROR_DRIVER_NOT_LOADED"]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root and NVIDIA's packages, which `cargo xtask test` unpacks"]
+async fn with_tools_the_real_nvidia_smi_finds_its_library() {
+    for (pod, _) in Pod::each_driver() {
+        let supervisor = pod.start_supervisor("");
+        supervisor.logs("compute mode").await.unwrap();
+        assert!(
+            supervisor.log().contains("couldn't communicate with the NVIDIA driver"),
+            "{}",
+            supervisor.log()
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root and NVIDIA's packages, which `cargo xtask test` unpacks"]
+async fn with_tools_the_real_mps_daemon_takes_its_limits_and_starts_a_server_with_the_clients_shared_memory()
+{
+    for (pod, root) in Pod::each_driver() {
+        // The real nvidia-smi cannot set the compute mode of a GPU that is not there.
+        fs::create_dir(root.join("obliging")).unwrap();
+        fs::copy("/bin/true", root.join("obliging/nvidia-smi")).unwrap();
+        let supervisor = pod.start_supervisor("--driver-program-dir obliging");
+        supervisor.logs("WARN").await.unwrap();
+
+        let folder = pod.mps_folder();
+        let cause = folder.probe(&ResourceName::gpu()).await.unwrap_err();
+        assert!(
+            cause.contains("the MPS server could not start") && cause.contains("no CUDA-capable device"),
+            "{cause}"
+        );
+        assert!(folder.read(MpsFolder::APPLIED).unwrap()[&ResourceName::gpu()].gpus.is_empty());
+        let log = pod.0.read("image/mps/nvidia.com/gpu/log/control.log");
+        assert!(log.contains("] 13G\n") && log.contains("] 33.0\n"), "{log}");
+
+        let daemon = pod.root_of("nvidia-cuda-mps-control -d");
+        let clients = pod.root_of("gpuwright mps").join("mps/shm");
+        fs::write(clients.join("from-a-client"), "").unwrap();
+        assert!(daemon.join("dev/shm/from-a-client").exists());
+        assert_reaches_sockets_and_nodes(&daemon, &root);
+    }
+}
+
+#[test]
+#[ignore = "needs root and NVIDIA's packages, which `cargo xtask test` unpacks"]
+fn with_tools_a_real_driver_that_is_damaged_is_refused_with_the_file_and_the_fix() {
+    let (pod, root) = Pod::with_driver("r550", Installed::OnHost);
+    let folder = format!("usr/lib/{ARCH}-linux-gnu/nvidia/current");
+
+    fs::create_dir_all(root.join("proc/driver/nvidia")).unwrap();
+    let module = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.261.03  Sat Jun 14 15:33:12 UTC 2025\n";
+    fs::write(root.join("proc/driver/nvidia/version"), module).unwrap();
+    pod.run("gpuwright inspect")
+        .fails(&[&format!("/host/{folder}/libnvidia-ml.so.550."), "535.261.03; reboot"]);
+
+    let cuda = fs::File::options().write(true).open(root.join(&folder).join("libcuda.so.1")).unwrap();
+    cuda.set_len(cuda.metadata().unwrap().len() / 2).unwrap();
+    pod.run("gpuwright inspect").fails(&["libcuda.so.550.", "is cut short"]);
+
+    fs::remove_dir_all(root.join(&folder)).unwrap();
+    pod.run("gpuwright inspect").fails(&[&format!("libnvidia-ml.so.1 is broken at /host/{folder}")]);
+}
+
+/// The real `nvidia-smi` tries the socket only once it has found a GPU, so the simulated one stands in.
+#[test]
+#[ignore = "needs root, and is run by `cargo xtask test`"]
+fn with_tools_a_reset_reaches_the_persistence_daemon_of_a_driver_container_as_root_or_not() {
+    for user in ["0:0", "65534:65534"] {
+        let pod = Pod::new();
+        pod.add_program("/bin/sh");
+        pod.add_program("/usr/sbin/chroot");
+        finish(&mut pod.0.bare("chown", &format!("{user} host"))).ok();
+        let as_user = |line: &str| pod.run(&format!("/usr/sbin/chroot --userspec={user} / gpuwright {line}"));
+        as_user(&format!("--sim {A100} --sim-dir /host/sim sim driver-root /{CONTAINER_ROOT}")).ok();
+        as_user("--sim-dir /host/sim sim set --needs-explicit-reset true").ok();
+
+        let root = pod.0.path(CONTAINER_ROOT);
+        fs::create_dir_all(root.join("run/nvidia-persistenced")).unwrap();
+        fs::create_dir_all(root.join("var")).unwrap();
+        symlink("/run", root.join("var/run")).unwrap();
+        let _daemon = UnixListener::bind(root.join("run/nvidia-persistenced/socket")).unwrap();
+        let program = root.join("usr/bin/nvidia-smi");
+        let check =
+            "\n[ -S /var/run/nvidia-persistenced/socket ] || { echo 'The GPU is in use'; exit 255; }\n";
+        fs::write(&program, fs::read_to_string(&program).unwrap().replacen('\n', check, 1)).unwrap();
+
+        as_user("mig apply -c all-1g.5gb").ok();
+        assert!(!pod.0.path("image/var/run/nvidia-persistenced").is_symlink(), "only the child had the link");
+    }
+}
