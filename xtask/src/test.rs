@@ -11,6 +11,7 @@ use crate::{cargo, run};
 
 const SCRIPTS: &[&str] = &[
     ".ci/run",
+    "crates/gpuwright/tests/cli/in_image.sh",
     "crates/sim/src/driver_root/modprobe.sh",
     "crates/testbed/stand-in.sh",
     "examples/kind/up.sh",
@@ -20,6 +21,7 @@ const SCRIPTS: &[&str] = &[
     "xtask/guest-init.sh",
     "xtask/guest.sh",
     "xtask/lint.sh",
+    "xtask/nvidia-drivers.sh",
 ];
 
 /// The tests that take minutes of processor time. Their clock is paused, so they can be kept waiting.
@@ -30,6 +32,7 @@ struct Kit {
     shellcheck: Option<PathBuf>,
     actionlint: Option<PathBuf>,
     python: Option<Python>,
+    nvidia_drivers: Option<PathBuf>,
     /// Parts of the names of the tests that lack their program.
     skipped: Vec<&'static str>,
     has_cluster: bool,
@@ -47,11 +50,14 @@ fn install(tools: &Tools) -> Result<Kit> {
             tools.optional(&format!("the test with {program}"), |tools| tools.system(program, package))?;
         skipped.extend(found.is_none().then_some(tests));
     }
+    let nvidia_drivers = tools.optional("the tests with NVIDIA's programs", Tools::nvidia_drivers)?;
+    skipped.extend(nvidia_drivers.is_none().then_some("in_image::"));
     Ok(Kit {
         shellcheck: tools.optional("shellcheck", |tools| tools.conda("shellcheck", "shellcheck=0.11"))?,
         actionlint: tools.optional("actionlint", |tools| tools.conda("actionlint", "actionlint=1.7"))?,
         has_cluster: tools.optional("the tests on the real cluster", Tools::cluster)?.is_some(),
         python,
+        nvidia_drivers,
         skipped,
     })
 }
@@ -103,6 +109,7 @@ fn check(kit: Kit) -> Result<()> {
         run(Command::new(python.ruff).args(["check", "--no-cache", "crates"]))?;
         with_tools.env("TOOLS_PYTHON", python.interpreter).env("NVML_HEADER", python.header);
     }
+    with_tools.envs(kit.nvidia_drivers.map(|folder| ("NVIDIA_DRIVERS", folder)));
     run(with_tools.args(kit.skipped.iter().flat_map(|name| ["--skip", name])))?;
     if kit.has_cluster {
         // A cluster needs a core while it starts, and less of it if its programs collect garbage less often.

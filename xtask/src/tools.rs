@@ -136,6 +136,15 @@ impl Tools {
         })
     }
 
+    /// Unpacks NVIDIA's user space, and returns the folder of the driver roots. Their tests make mounts.
+    pub fn nvidia_drivers(&self) -> Result<PathBuf> {
+        ensure!(cfg!(target_os = "linux") && rustix::process::geteuid().is_root(), "it needs root on Linux");
+        self.system("setpriv", "util-linux")?;
+        let folder = self.folder.join("nvidia");
+        install_from_debian(Command::new("xtask/nvidia-drivers.sh").arg(&folder))?;
+        Ok(folder)
+    }
+
     /// Installs the default cluster, and makes sure that this machine can run a pod on it.
     pub fn cluster(&self) -> Result<()> {
         self.cluster_with(ClusterVersions::Default).map(drop)
