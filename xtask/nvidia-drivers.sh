@@ -25,7 +25,7 @@ unpack() {
     [[ $(cat "$root.stamp" 2>/dev/null) != "$stamp" ]] || return 0
     rm -rf "$root"
     DEBIAN_SECTIONS="contrib non-free" "$(dirname "$0")/debian.sh" "$suite" "$root" "${PACKAGES[@]}"
-    rm -rf "${root:?}/lib" "$root/usr/share"
+    rm -rf "${root:?}/lib" "${root:?}/usr/share"
 
     mkdir -p "$root"/{etc/alternatives,run,var}
     ln -s usr/lib "$root/lib"
