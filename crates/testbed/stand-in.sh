@@ -57,16 +57,23 @@ nvidia-smi) [ -e /run/nvidia/driver/$LIBRARY ] ;;
 nvidia-toolkit)
     [ -e $READY ] && [ -e "$DRIVER_ROOT_CTR_PATH/$LIBRARY" ] || exit 1
     echo $$ >"$TOOLKIT_PID_FILE"
-    mkdir -p "${ROOT:?}/toolkit"
+    rm -rf "${ROOT:?}/toolkit"
+    mkdir -p "$ROOT/toolkit"
+    cp "$0" "$ROOT/toolkit/nvidia-cdi-hook"
     cp "$0" "$ROOT/toolkit/nvidia-ctk"
     on_host "$ROOT/toolkit/nvidia-ctk" >/var/run/cdi/management.nvidia.com-gpu.yaml
     if ! grep -q "$ROOT" "$RUNTIME_CONFIG"; then
         for name in runc "$CONTAINERD_RUNTIME_CLASS"; do
             echo "  containerd.runtimes.$name.runtime_type = \"io.containerd.runc.v2\" # $ROOT/toolkit/nvidia-container-runtime"
         done >>"$RUNTIME_CONFIG"
-        killall containerd
     fi
+    # Like the real one, it writes the config and restarts the runtime at every start.
+    touch "$RUNTIME_CONFIG"
+    killall containerd
     linger
+    ;;
+nvidia-cdi-hook)
+    [ "$1" != --help ] || printf '   %s\n' create-symlinks update-ldcache
     ;;
 nvidia-ctk)
     instances=$(/opt/gpuwright inspect --sim-dir /run/nvidia/sim -o json | grep -c '"MIG-') || true

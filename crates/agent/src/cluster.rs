@@ -88,6 +88,8 @@ pub struct NodeView {
     pub allocatable: Counts,
     pub condition: Option<Condition>,
     pub health: Option<Condition>,
+    /// The container runtime, such as `containerd://1.7.24`.
+    pub runtime: String,
 }
 
 impl NodeView {

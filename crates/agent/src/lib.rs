@@ -14,6 +14,7 @@ mod fence;
 mod hardware;
 mod health;
 mod holders;
+mod host_setup;
 mod kubernetes;
 mod layout;
 mod ledger;

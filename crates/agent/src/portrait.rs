@@ -23,6 +23,7 @@ pub(crate) struct Sitting<'a> {
     pub settings: &'a PluginSettings,
     /// Without a layout's part.
     pub own_settings: &'a PluginSettings,
+    pub one_resource_per_container: bool,
 }
 
 /// What can be said without the GPUs. `chosen_by` is the Node as the report's wishes were read from it.
@@ -77,6 +78,7 @@ impl Sitting<'_> {
                 rename: own.sharing.rename,
                 replicas: own.sharing.replicas,
                 uses_cdi: self.settings.uses_cdi(),
+                one_resource_per_container: self.one_resource_per_container,
             }),
             gpus,
             ..outline

@@ -7,11 +7,15 @@ use std::time::Duration;
 use gpuwright_api::Reason;
 use gpuwright_machine::Installation;
 use gpuwright_model::{
-    DriverFiles, Gpu, GpuIndex, Holds, Inventory, MpsDaemons, Offer, PluginSettings, ResourceName, join,
+    DeviceId, DriverFiles, Gpu, GpuIndex, Holds, Inventory, ListStrategy, MpsDaemons, Offer, PluginSettings,
+    ResourceName, join,
 };
-use gpuwright_planner::{Handover, Passages, cdi_file, mps_daemons};
+use gpuwright_planner::{
+    Handover, Passages, cdi_file, cdi_obstacle, mps_daemons, runtime_obstacle, strategy_beside_envvar,
+};
 use tokio::time::Instant;
 
+use crate::host_setup::HostSetup;
 use crate::report::Finding;
 
 /// Files come late or are deleted with no word to us.
@@ -23,12 +27,17 @@ const MPS_PERIOD: Duration = Duration::from_secs(4);
 struct Attempt {
     /// Without files, and with the driver's version.
     subject: (Handover, String),
-    at: Instant,
+    /// When it is to be made again, even for the same subject.
+    expires: Instant,
     outcome: Result<Arc<Handover>, String>,
 }
 
 pub(crate) struct Provision {
     installation: Arc<dyn Installation>,
+    pub host: HostSetup,
+    /// Whether the last pass held devices back for a missing file, and for the runtime.
+    lacks_files: bool,
+    awaits_runtime: bool,
     /// The last that worked, and the last that failed.
     attempts: [Option<Attempt>; 2],
     /// `None` on a node that has never served.
@@ -43,6 +52,9 @@ impl Provision {
     pub fn new(installation: Arc<dyn Installation>, daemons: Option<MpsDaemons>) -> Self {
         Self {
             installation,
+            host: HostSetup::default(),
+            lacks_files: false,
+            awaits_runtime: false,
             attempts: [None, None],
             daemons,
             answers: BTreeMap::new(),
@@ -64,57 +76,158 @@ impl Provision {
         self.attempts[0].as_ref().and_then(|attempt| attempt.outcome.clone().ok()).unwrap_or_default()
     }
 
+    /// Makes the next preparation look at the files again.
+    pub fn expire(&mut self) {
+        for attempt in self.attempts.iter_mut().flatten() {
+            attempt.expires = Instant::now();
+        }
+    }
+
+    /// `runtime` is the Node's name for its container runtime, once the Node has been read.
+    pub async fn set_up_host(&mut self, inventory: &Inventory, runtime: Option<&str>) {
+        let installation = self.installation.clone();
+        if self.host.make_nodes(installation.as_ref(), inventory, self.lacks_files).await {
+            self.expire();
+        }
+        if let Some(name) = runtime {
+            self.host.ask_runtime(installation.as_ref(), name, self.awaits_runtime).await;
+        }
+    }
+
     pub fn prepare(
         &mut self,
         inventory: &Inventory,
         settings: &PluginSettings,
         holds: &Holds,
     ) -> Result<(), String> {
-        let subject = (
-            Handover::new(inventory, settings.clone(), DriverFiles::default()),
-            inventory.driver_version.clone(),
-        );
-        let mut recent = self
-            .attempts
-            .iter()
-            .rev()
-            .zip([RETRY, RECHECK])
-            .filter_map(|(attempt, age)| attempt.as_ref().filter(|it| it.at.elapsed() < age));
-        if let Some(attempt) = recent.find(|attempt| attempt.subject == subject) {
+        let mut wanted = Handover::new(inventory, settings.clone(), DriverFiles::default());
+        wanted.second_strategy =
+            self.host.runtime.as_ref().and_then(|runtime| strategy_beside_envvar(settings, runtime));
+        let subject = (wanted, inventory.driver_version.clone());
+        let is_current = |attempt: &&Attempt| attempt.subject == subject && Instant::now() < attempt.expires;
+        if let Some(attempt) = self.attempts.iter().rev().flatten().find(is_current) {
             return attempt.outcome.clone().map(drop);
         }
-        let outcome = self.write(inventory, settings, holds).map(Arc::new);
+
+        let outcome = self.write(subject.0.clone(), inventory, holds).map(Arc::new);
+        let outcome = outcome.map_err(|cause| self.with_node_failure(cause));
+        self.lacks_files = !outcome.as_ref().is_ok_and(|handover| handover.files.unusable.is_empty());
+        let is_awaiting_driver =
+            outcome.as_ref().is_ok_and(|handover| handover.awaited_from_driver().is_some());
+        let lifetime = if self.lacks_files || is_awaiting_driver { RETRY } else { RECHECK };
         self.attempts[usize::from(outcome.is_err())] =
-            Some(Attempt { subject, at: Instant::now(), outcome: outcome.clone() });
+            Some(Attempt { subject, expires: Instant::now() + lifetime, outcome: outcome.clone() });
         outcome.map(drop)
     }
 
+    fn with_node_failure(&self, cause: String) -> String {
+        match &self.host.node_failure {
+            Some(failure) => format!("{cause}: {failure}"),
+            None => cause,
+        }
+    }
+
+    /// Finds the files for `handover`, and writes the CDI specs that it needs.
     fn write(
+        &self,
+        mut handover: Handover,
+        inventory: &Inventory,
+        holds: &Holds,
+    ) -> Result<Handover, String> {
+        if handover.second_strategy == Some(ListStrategy::CdiCri) {
+            // A pod from a time with several resources may still need the spec to restart.
+            if handover.has_several_resources || self.installation.read_cdi(&cdi_file("gpu")).is_some() {
+                let with_cdi = PluginSettings {
+                    list_strategies: Some(vec![ListStrategy::CdiCri]),
+                    ..handover.settings.clone()
+                };
+                let written = self.installation.files(inventory, &with_cdi).and_then(|files| {
+                    handover.files = files;
+                    self.write_specs(&handover, inventory, holds)
+                });
+                match written {
+                    Ok(()) => return Ok(handover),
+                    // The variable alone still serves containers that ask for one resource.
+                    Err(cause) => tracing::warn!("CDI is not used beside NVIDIA_VISIBLE_DEVICES: {cause}"),
+                }
+            }
+            handover.second_strategy = None;
+        }
+        handover.files = self.installation.files(inventory, &handover.settings)?;
+        if handover.settings.uses_cdi() {
+            self.write_specs(&handover, inventory, holds)?;
+        }
+        Ok(handover)
+    }
+
+    fn write_specs(&self, handover: &Handover, inventory: &Inventory, holds: &Holds) -> Result<(), String> {
+        // A container that restarts asks for the name that it was first given.
+        let before = self.installation.read_cdi(&cdi_file("gpu")).unwrap_or_default();
+        let devices = before["devices"].as_array().into_iter().flatten();
+        let names: BTreeSet<_> = devices.filter_map(|device| device["name"].as_str()).collect();
+        for (file, spec) in
+            handover.cdi_specs(inventory, |device, name| holds.is_held(device) && names.contains(name))
+        {
+            if self.installation.read_cdi(&file).as_ref() != Some(&spec) {
+                self.installation.write_cdi(&file, &spec)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails where a container would start without one of the claim's `devices`.
+    pub fn files_for_claim(
         &self,
         inventory: &Inventory,
         settings: &PluginSettings,
-        holds: &Holds,
-    ) -> Result<Handover, String> {
-        let handover =
-            Handover::new(inventory, settings.clone(), self.installation.files(inventory, settings)?);
-        if settings.uses_cdi() {
-            // A container that restarts asks for the name that it was first given.
-            let before = self.installation.read_cdi(&cdi_file("gpu")).unwrap_or_default();
-            let names: BTreeSet<_> = before["devices"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(|device| device["name"].as_str())
-                .collect();
-            for (file, spec) in
-                handover.cdi_specs(inventory, |device, name| holds.is_held(device) && names.contains(name))
-            {
-                if self.installation.read_cdi(&file).as_ref() != Some(&spec) {
-                    self.installation.write_cdi(&file, &spec)?;
-                }
-            }
+        devices: &[DeviceId],
+    ) -> Result<DriverFiles, String> {
+        if let Some(obstacle) = self.host.runtime.as_ref().and_then(cdi_obstacle) {
+            return Err(obstacle.to_string());
         }
-        Ok(handover)
+        let files =
+            self.installation.files(inventory, settings).map_err(|cause| self.with_node_failure(cause))?;
+        match devices.iter().find_map(|device| files.unusable.get(device)) {
+            Some(cause) => Err(self.with_node_failure(cause.clone())),
+            None => Ok(files),
+        }
+    }
+
+    /// Keeps new pods from all devices while the driver's pod or the runtime is not ready, and says why devices are
+    /// held back. `deploys_toolkit` is whether the operator's toolkit sets up this node's runtime.
+    pub fn withhold_unready(
+        &mut self,
+        offer: &mut Offer,
+        settings: &PluginSettings,
+        deploys_toolkit: bool,
+    ) -> Vec<Finding> {
+        let handover = self.handover();
+        let mut findings = Vec::new();
+        if let Some(awaited) = handover.awaited_from_driver() {
+            let text = format!("Free devices are offered once the driver's pod has provided {awaited}");
+            findings.push(Finding::new(Reason::WaitingForDriver, text));
+        }
+        let obstacle = self
+            .host
+            .runtime
+            .as_ref()
+            .and_then(|runtime| runtime_obstacle(settings, runtime, deploys_toolkit));
+        self.awaits_runtime = obstacle.is_some();
+        if let Some(obstacle) = obstacle {
+            let reason =
+                if deploys_toolkit { Reason::WaitingForToolkit } else { Reason::RuntimeNotConfigured };
+            findings.push(Finding::new(reason, obstacle.to_string()));
+        }
+        if !findings.is_empty() {
+            offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
+        }
+
+        // The handover does not cover these devices, which keeps them off the offer.
+        let causes: BTreeSet<_> = handover.files.unusable.values().collect();
+        if !causes.is_empty() {
+            findings.push(Finding::new(Reason::DriverFilesMissing, self.with_node_failure(join(causes))));
+        }
+        findings
     }
 
     /// Kata's devices are not offered before their CDI specs are there.

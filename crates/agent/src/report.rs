@@ -105,6 +105,7 @@ impl Report {
         let beside_mig = [
             Reason::InvalidPluginConfig,
             Reason::DriverFilesMissing,
+            Reason::RuntimeNotConfigured,
             Reason::WaitingForMps,
             Reason::WaitingForFabric,
         ];

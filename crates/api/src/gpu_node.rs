@@ -77,6 +77,8 @@ records! {
         rename: bool,
         replicas: BTreeMap<ResourceName, u32>,
         uses_cdi: bool,
+        /// Whether a container that asks for two of the node's resources would get only one.
+        one_resource_per_container: bool,
     }
 
     GpuStatus {

@@ -164,6 +164,8 @@ reasons! {
     InvalidPluginConfig => Failed,
     /// A file that containers need cannot be found or written.
     DriverFilesMissing => Failed,
+    /// The container runtime would start pods without their devices.
+    RuntimeNotConfigured => Failed,
     /// A host service or a client pod could not be stopped or started again.
     ClientsFailed => Failed,
     /// The MIG strategy cannot name the devices.

@@ -255,6 +255,8 @@ impl PluginFile {
                     .collect()
             }),
             disabled_hooks: None,
+            follow_modules: None,
+            required_modules: None,
             imex_channel: reader.read("imex.channelIDs", |node| match node.list() {
                 Some(ids) if ids.iter().all(|id| id.integer() == Some(0)) => Ok(!ids.is_empty()),
                 _ => Err(node.expected("channelIDs", "[] or [0]")),

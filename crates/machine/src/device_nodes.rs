@@ -14,6 +14,9 @@ use crate::{DriverError, Roots};
 /// The driver's default for an instance's `access` capability.
 const DEFAULT_MODE: u32 = 0o444;
 
+/// In `/proc`, the minor number of each capability.
+pub(crate) const MINORS_TABLE: &str = "driver/nvidia-caps/mig-minors";
+
 pub(crate) fn make(roots: &Roots, gpu: &Gpu) -> Result<(), DriverError> {
     let parts = gpu.instances().iter().flat_map(|gi| gi.compute.iter().map(move |ci| (gi, ci)));
     let capabilities: Vec<_> = parts.flat_map(|(instance, part)| capabilities(gpu, instance, part)).collect();
@@ -29,12 +32,11 @@ pub(crate) fn make(roots: &Roots, gpu: &Gpu) -> Result<(), DriverError> {
     let missing =
         |what: &str, file: &str| DriverError::Host(format!("{} has no {what}", proc.join(file).display()));
     let major = major(&read("devices")?).ok_or_else(|| missing("nvidia-caps", "devices"))?;
-    let table = read("driver/nvidia-caps/mig-minors")?;
+    let table = read(MINORS_TABLE)?;
     let minors = minors(&table);
 
     for name in capabilities {
-        let minor =
-            *minors.get(name.as_str()).ok_or_else(|| missing(&name, "driver/nvidia-caps/mig-minors"))?;
+        let minor = *minors.get(name.as_str()).ok_or_else(|| missing(&name, MINORS_TABLE))?;
         let settings = read(&format!("driver/nvidia/capabilities/{}", name.replacen('/', "/mig/", 1)));
         let setting = |key| settings.as_deref().ok().and_then(|text| setting(text, key));
         // An administrator who manages the nodes by hand has said so here.
@@ -69,11 +71,11 @@ pub(crate) fn minors(table: &str) -> BTreeMap<&str, u32> {
         .collect()
 }
 
-fn setting(text: &str, key: &str) -> Option<u32> {
+pub(crate) fn setting(text: &str, key: &str) -> Option<u32> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')?.trim().parse().ok())
 }
 
-fn ensure(path: &Path, major: u32, minor: u32, mode: u32) -> io::Result<()> {
+pub(crate) fn ensure(path: &Path, major: u32, minor: u32, mode: u32) -> io::Result<()> {
     let number = makedev(major, minor);
     match fs::symlink_metadata(path) {
         Ok(node) if node.file_type().is_char_device() && node.rdev() == number => return Ok(()),

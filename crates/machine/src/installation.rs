@@ -4,14 +4,24 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use gpuwright_model::{DriverFiles, Inventory, MpsDaemons, PluginSettings, ResourceName, RuntimeSetup};
+use gpuwright_model::{
+    DriverFiles, Inventory, MpsDaemons, PluginSettings, ResourceName, RunningRuntime, RuntimeSetup,
+};
 use serde_json::Value;
 
-use crate::{MpsFolder, Roots, below, files, management, replace_file};
+use crate::{
+    DeviceNodeError, MACHINE_LINK, MpsFolder, Roots, below, cri, driver_nodes, files, management,
+    replace_file,
+};
 
 #[async_trait]
 pub trait Installation: Send + Sync {
-    /// Looks only for what `settings` need.
+    /// Loads `nvidia_uvm`, and makes the device nodes that are missing.
+    async fn make_device_nodes(&self, _inventory: &Inventory) -> Result<(), DeviceNodeError> {
+        Ok(())
+    }
+
+    /// Looks only for what `settings` need, and changes nothing.
     fn files(&self, inventory: &Inventory, settings: &PluginSettings) -> Result<DriverFiles, String>;
 
     fn read_cdi(&self, file: &str) -> Option<Value>;
@@ -27,6 +37,11 @@ pub trait Installation: Send + Sync {
     }
 
     fn runtime(&self) -> Option<RuntimeSetup> {
+        None
+    }
+
+    /// Asks the runtime that the Node names as `name`. `None` if it cannot be asked.
+    async fn running_runtime(&self, _name: &str) -> Option<RunningRuntime> {
         None
     }
 
@@ -64,6 +79,13 @@ impl HostInstallation {
 
 #[async_trait]
 impl Installation for HostInstallation {
+    async fn make_device_nodes(&self, inventory: &Inventory) -> Result<(), DeviceNodeError> {
+        match &self.roots {
+            Some(roots) => driver_nodes::set_up(roots, inventory).await,
+            None => Ok(()),
+        }
+    }
+
     fn files(&self, inventory: &Inventory, settings: &PluginSettings) -> Result<DriverFiles, String> {
         self.roots.as_ref().map_or(Ok(DriverFiles::default()), |roots| {
             files::find(roots, self.host.as_deref(), inventory, settings)
@@ -100,6 +122,16 @@ impl Installation for HostInstallation {
 
     fn runtime(&self) -> Option<RuntimeSetup> {
         crate::runtime_setup(self.host.as_ref().filter(|_| self.roots.is_some())?)
+    }
+
+    async fn running_runtime(&self, name: &str) -> Option<RunningRuntime> {
+        let host = self.host.as_ref()?;
+        // A simulated driver root in some folder has nothing to do with this machine's runtime.
+        let is_simulated = self.roots.as_ref()?.driver().join(MACHINE_LINK).is_symlink();
+        if is_simulated && host == Path::new("/") {
+            return None;
+        }
+        cri::ask(host, name, &self.cdi_folder).await
     }
 
     fn machine_name(&self, settings: &PluginSettings) -> Option<String> {

@@ -5,9 +5,11 @@
 mod chroot;
 mod clients;
 pub mod conformance;
+mod cri;
 mod device_nodes;
 mod driver_check;
 mod driver_command;
+mod driver_nodes;
 mod error;
 mod executor;
 mod files;
@@ -37,6 +39,7 @@ use serde::{Deserialize, Serialize};
 
 pub use chroot::in_root;
 pub use driver_check::DriverProblem;
+pub use driver_nodes::DeviceNodeError;
 pub use error::{Code, DriverError, memory_fault, within};
 pub use executor::{Aftermath, Bystanders, Failure, Job, Obstacle, Reset, carry_out};
 pub use files::MACHINE_LINK;

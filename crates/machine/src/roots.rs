@@ -178,7 +178,9 @@ impl Roots {
         }
         let candidates = [self.driver(), self.base.clone()];
         let with_nodes = candidates.iter().find(|root| root.join("dev/nvidiactl").exists());
-        let found = with_nodes.or_else(|| candidates.iter().find(|root| Self::has_whole_dev(root)));
+        let can_get_nodes =
+            |root: &&PathBuf| Self::has_whole_dev(root) || root.join(crate::MACHINE_LINK).is_symlink();
+        let found = with_nodes.or_else(|| candidates.iter().find(can_get_nodes));
         found.cloned().unwrap_or_else(|| "/".into())
     }
 

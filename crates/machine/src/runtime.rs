@@ -1,4 +1,4 @@
-//! Reads how the container runtime is set up. It serves diagnosis alone, so a few keys are picked out by line.
+//! Reads the config files of the container runtime and of NVIDIA's. A few keys are picked out by line.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -47,6 +47,7 @@ fn take(line: &str, setup: &mut RuntimeSetup) {
         "default_runtime_name" | "default_runtime" => setup.nvidia_is_default = value.starts_with("nvidia"),
         "enable_cdi" => setup.cdi = Some(value == "true"),
         "accept-nvidia-visible-devices-envvar-when-unprivileged" => setup.trusts_variable = value == "true",
+        "accept-nvidia-visible-devices-as-volume-mounts" => setup.trusts_volume_mounts = value == "true",
         _ => {}
     }
 }

@@ -1,7 +1,7 @@
 //! What a container needs in order to use a device.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -43,24 +43,99 @@ pub struct Library {
     pub file: HostFile,
     /// The file name by which programs ask for it.
     pub soname: Option<String>,
+    /// Whether the host has a link to it that ends in `.so`.
+    pub has_linker_name: bool,
+}
+
+/// A symbolic link in the container.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Symlink {
+    pub path: PathBuf,
+    pub target: PathBuf,
+}
+
+/// The DRM nodes that graphics needs, and the links to them in `/dev/dri/by-path`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DisplayNodes {
+    pub nodes: Vec<DeviceNode>,
+    pub links: Vec<Symlink>,
+}
+
+/// A CDI hook of NVIDIA's container toolkit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hook {
+    CreateSymlinks,
+    /// From toolkit 1.17.5.
+    EnableCudaCompat,
+    UpdateLdcache,
+    /// From toolkit 1.18.0.
+    DisableDeviceNodeModification,
+    /// From toolkit 1.20.0.
+    UpdateApplicationProfile,
+    /// From toolkit 1.20.1.
+    ApplyCudaMemoryLimits,
+}
+
+impl Hook {
+    pub const ALL: [Self; 6] = [
+        Self::CreateSymlinks,
+        Self::EnableCudaCompat,
+        Self::UpdateLdcache,
+        Self::DisableDeviceNodeModification,
+        Self::UpdateApplicationProfile,
+        Self::ApplyCudaMemoryLimits,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CreateSymlinks => "create-symlinks",
+            Self::EnableCudaCompat => "enable-cuda-compat",
+            Self::UpdateLdcache => "update-ldcache",
+            Self::DisableDeviceNodeModification => "disable-device-node-modification",
+            Self::UpdateApplicationProfile => "update-application-profile",
+            Self::ApplyCudaMemoryLimits => "apply-cuda-memory-limits",
+        }
+    }
+}
+
+/// `nvidia-cdi-hook` or `nvidia-ctk` on the host, and the hooks that its release has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HookProgram {
+    pub path: PathBuf,
+    pub hooks: BTreeSet<Hook>,
+}
+
+impl HookProgram {
+    /// The arguments that come before a hook's name, starting with the program's own name.
+    pub fn leading_arguments(program: &Path) -> &'static [&'static str] {
+        if program.ends_with("nvidia-ctk") { &["nvidia-ctk", "hook"] } else { &["nvidia-cdi-hook"] }
+    }
 }
 
 /// The driver's files, as far as this machine has them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DriverFiles {
+    /// On the host.
+    pub driver_root: PathBuf,
     pub control_nodes: Vec<DeviceNode>,
     /// For each GPU and MIG device.
     pub nodes: BTreeMap<DeviceId, Vec<DeviceNode>>,
-    /// The DRM nodes that graphics needs besides.
-    pub display_nodes: BTreeMap<DeviceId, Vec<DeviceNode>>,
+    pub display_nodes: BTreeMap<DeviceId, DisplayNodes>,
+    /// The devices whose GPU lacks a node, each with the cause.
+    pub unusable: BTreeMap<DeviceId, String>,
     pub libraries: Vec<Library>,
+    /// EGL's libraries for Wayland, X and GBM.
+    pub platform_libraries: Vec<Library>,
+    /// The X server's GLX module.
+    pub glx_server: Option<HostFile>,
     /// Programs, firmware and settings, which are mounted read-only.
     pub others: Vec<HostFile>,
     pub sockets: Vec<HostFile>,
     /// By CDI class: `gdrcopy`, `gds`, `mofed` and `imex-channel`, each only if it has nodes.
     pub extras: BTreeMap<&'static str, (Vec<DeviceNode>, Vec<HostFile>)>,
-    /// NVIDIA's CDI hook program on the host, if there is one.
-    pub hook: Option<PathBuf>,
+    /// Which of the kernel modules `gdrdrv`, `nvidia_fs` and `nvidia_peermem` are loaded.
+    pub modules: BTreeSet<String>,
+    pub hook: Option<HookProgram>,
 }
 
 /// The MPS control daemons that should run, or that do, by the resource that each serves.

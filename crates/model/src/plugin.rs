@@ -186,6 +186,10 @@ settings! {
     gdrcopy: bool,
     gds: bool,
     mofed: bool,
+    /// Whether `gdrcopy`, `gds` and `mofed`, where they are not set, are on while their kernel module is loaded.
+    follow_modules: bool,
+    /// The kernel modules that have to be loaded before a device is offered.
+    required_modules: Vec<String>,
     /// Whether containers get IMEX channel 0, the only one that can be asked for.
     imex_channel: bool,
     imex_required: bool,

@@ -1,7 +1,8 @@
-//! What a node's container runtime is set up to do, as far as its config files say.
+//! What a node's container runtime is set up to do.
 
 use serde::{Deserialize, Serialize};
 
+/// What the config files say.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RuntimeSetup {
@@ -14,4 +15,21 @@ pub struct RuntimeSetup {
     pub cdi: Option<bool>,
     /// Whether NVIDIA's runtime heeds `NVIDIA_VISIBLE_DEVICES` in a container that is not privileged.
     pub trusts_variable: bool,
+    /// Whether NVIDIA's runtime takes a device list from volume mounts.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub trusts_volume_mounts: bool,
+}
+
+/// What the running runtime says of itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RunningRuntime {
+    /// As the Node has it, such as `containerd://1.7.24`.
+    pub name: String,
+    pub has_cdi: bool,
+    /// Whether NVIDIA's runtime is one of its handlers. CRI-O does not say.
+    pub has_nvidia: Option<bool>,
+    /// Whether it reads the folder that we write CDI specs to.
+    pub reads_our_specs: bool,
+    /// From the config file of NVIDIA's runtime, which reads that for each container.
+    pub takes_volume_mounts: bool,
 }

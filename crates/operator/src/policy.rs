@@ -55,6 +55,17 @@ pub(crate) fn for_labels(spec: &Spec) -> LabelPolicy {
     LabelPolicy { sandbox: sandbox(spec), disables_mig: spec.is_on("migManager", true) && default.is_some() }
 }
 
+/// The kernel modules that the driver's pod loads after the driver itself. `None` if there are none.
+fn modules_of_driver_pod(spec: &Spec) -> Option<Vec<String>> {
+    if !spec.is_on("driver", true) {
+        return None;
+    }
+    let all = [("gdrcopy", "gdrdrv"), ("gds", "nvidia_fs"), ("driver.rdma", "nvidia_peermem")];
+    let enabled = all.into_iter().filter(|(section, _)| spec.is_on(section, false));
+    let modules: Vec<_> = enabled.map(|(_, module)| module.to_owned()).collect();
+    (!modules.is_empty()).then_some(modules)
+}
+
 pub(crate) fn for_agents(spec: &Spec) -> NodePolicy {
     let sandbox = sandbox(spec);
     let jobs =
@@ -84,6 +95,12 @@ pub(crate) fn for_agents(spec: &Spec) -> NodePolicy {
             vec![ListStrategy::Envvar]
         }),
         hook_path: toolkit.map(|folder| PathBuf::from(folder).join("toolkit/nvidia-cdi-hook")),
+        gds: spec.is_on("gds", false).then_some(true),
+        // GPUDirect Storage reaches remote storage through InfiniBand's nodes.
+        mofed: spec.is_on("gds", false).then_some(true),
+        gdrcopy: spec.is_on("gdrcopy", false).then_some(true),
+        follow_modules: Some(true),
+        required_modules: modules_of_driver_pod(spec),
         ..PluginSettings::default()
     };
     NodePolicy {

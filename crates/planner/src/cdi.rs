@@ -1,17 +1,16 @@
 //! CDI specs, under the kinds and names of NVIDIA's device plugin, so that its pods can still restart.
 
-use std::collections::BTreeMap;
-use std::env::consts::ARCH;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use gpuwright_model::{
-    ContainerEdits, DeviceId, DeviceNode, HostFile, IdStrategy, Inventory, Library, MigMode, MigStrategy,
-    VISIBLE_PREFIX,
+    ContainerEdits, DeviceId, DeviceNode, Hook, HookProgram, HostFile, IdStrategy, Inventory, Library,
+    MigMode, MigStrategy, Symlink, VISIBLE_PREFIX,
 };
 use serde_json::{Map, Value, json};
 
-use crate::Handover;
 use crate::handover::VENDOR;
+use crate::{Handover, links};
 
 const READ_ONLY: [&str; 5] = ["ro", "nosuid", "nodev", "rbind", "rprivate"];
 const SOCKET: [&str; 5] = ["nosuid", "nodev", "rbind", "rprivate", "noexec"];
@@ -34,9 +33,10 @@ pub fn claim_cdi_device(uid: &str, device: &str) -> String {
 fn node(node: &DeviceNode) -> Value {
     let (major, minor, mode) = node.details.unwrap_or_default();
     let mut value = json!({"path": node.file.path, "hostPath": node.file.on_host, "permissions": "rwm"});
-    for (name, number) in [("major", major), ("minor", minor), ("fileMode", mode)]
-        .into_iter()
-        .filter(|(_, number)| *number != 0)
+    for (name, number) in
+        [("major", major), ("minor", minor), ("fileMode", mode), ("gid", node.group.unwrap_or_default())]
+            .into_iter()
+            .filter(|(_, number)| *number != 0)
     {
         value[name] = number.into();
     }
@@ -57,7 +57,7 @@ fn edits(lists: impl IntoIterator<Item = (&'static str, Vec<Value>)>) -> Value {
 }
 
 fn node_edits<'a>(nodes: impl Iterator<Item = &'a DeviceNode> + Clone) -> [(&'static str, Vec<Value>); 2] {
-    let groups: std::collections::BTreeSet<_> = nodes.clone().filter_map(|node| node.group).collect();
+    let groups: BTreeSet<_> = nodes.clone().filter_map(|node| node.group).collect();
     [
         ("deviceNodes", nodes.map(node).collect()),
         ("additionalGids", groups.into_iter().map(Value::from).collect()),
@@ -89,6 +89,9 @@ impl Handover {
         let (mut devices, current) = (Vec::new(), self.settings.id_strategy.unwrap_or_default());
         for gpu in inventory.gpus.iter().filter(|gpu| !gpu.is_display()) {
             for (position, id) in gpu.device_ids().enumerate() {
+                if self.files.unusable.contains_key(&id) && !self.files.nodes.contains_key(&id) {
+                    continue;
+                }
                 let is_offered = position > 0
                     || gpu.mode() == MigMode::Off
                     || self.settings.scheme().strategy == MigStrategy::None;
@@ -98,11 +101,7 @@ impl Handover {
                     .into_iter()
                     .filter(|(by, name)| (is_offered && *by == current) || is_in_use(&id, name))
                 {
-                    let nodes = [&self.files.nodes, &self.files.display_nodes]
-                        .into_iter()
-                        .filter_map(|all| all.get(&id))
-                        .flatten();
-                    let mut own = edits(node_edits(nodes));
+                    let mut own = self.device_edits(&id);
                     // A simulated GPU has no node, and a runtime refuses a device that changes nothing.
                     if own == json!({}) {
                         own = json!({"env": [format!("GPUWRIGHT_SIM_DEVICE_{}_{position}={id}", gpu.index)]});
@@ -138,11 +137,7 @@ impl Handover {
         simulated: &ContainerEdits,
     ) -> Value {
         let device = |(name, id): (&&str, &DeviceId)| {
-            let nodes = [&self.files.nodes, &self.files.display_nodes]
-                .into_iter()
-                .filter_map(|all| all.get(id))
-                .flatten();
-            let mut own = edits(node_edits(nodes));
+            let mut own = self.device_edits(id);
             if own == json!({}) {
                 own = json!({"env": [format!("{VISIBLE_PREFIX}{}={id}", name.replace('-', "_"))]});
             }
@@ -169,105 +164,101 @@ impl Handover {
         spec
     }
 
+    fn device_edits(&self, id: &DeviceId) -> Value {
+        let Some(own) = self.files.nodes.get(id) else { return json!({}) };
+        let display = self.files.display_nodes.get(id).cloned().unwrap_or_default();
+        let mut hooks = Vec::from_iter(self.symlinks_hook(&display.links));
+        if id.as_str().starts_with("GPU-") {
+            let root = self.files.driver_root.display().to_string();
+            let arguments = ["--driver-root".to_owned(), root, "--gpu-id".to_owned(), id.to_string()];
+            hooks.extend(self.hook(Hook::ApplyCudaMemoryLimits, arguments));
+        }
+        edits(node_edits(own.iter().chain(&display.nodes)).into_iter().chain([("hooks", hooks)]))
+    }
+
     fn common_edits(&self, driver_version: &str) -> Value {
         let files = &self.files;
-        let cuda = files
-            .libraries
-            .iter()
-            .find(|library| is_cuda(library))
-            .and_then(|library| library.file.path.parent());
-        let env = cuda.map(|folder| format!("NVIDIA_CTK_LIBCUDA_DIR={}", folder.display())).into_iter();
+        let mut env = Vec::new();
+        if files.libraries.iter().any(|library| links::stem(library) == "libcuda") {
+            let mut folders = folders(&files.libraries);
+            folders.retain(|folder| !folder.ends_with("/vdpau"));
+            env.push(format!("NVIDIA_CTK_LIBCUDA_DIR={}", folders.join(":")).into());
+        }
         // This stops NVIDIA's runtime from acting on an image's own `all`.
-        let env = env.chain(["NVIDIA_VISIBLE_DEVICES=void".to_owned()]).map(Value::from).collect();
+        env.push("NVIDIA_VISIBLE_DEVICES=void".into());
 
-        let (hooks, stand_ins) = match &files.hook {
-            Some(program) => (self.hooks(program, driver_version), Vec::new()),
-            None => (Vec::new(), files.libraries.iter().flat_map(under_link_names).collect()),
-        };
-        let read_only =
-            files.others.iter().chain(files.libraries.iter().map(|library| &library.file)).chain(&stand_ins);
-        let mounts = read_only
-            .map(|file| mount(file, READ_ONLY))
-            .chain(files.sockets.iter().map(|file| mount(file, SOCKET)));
+        let mut read_only = files.others.clone();
+        read_only.extend(files.glx_server.clone());
+        read_only.extend(
+            files.libraries.iter().chain(&files.platform_libraries).map(|library| library.file.clone()),
+        );
+        if files.hook.is_none() {
+            read_only.extend(links::mounts_in_place_of_links(files));
+        }
+        let mut mounts: Vec<_> = read_only.iter().map(|file| mount(file, READ_ONLY)).collect();
+        mounts.extend(files.sockets.iter().map(|file| mount(file, SOCKET)));
+
         let mut nodes: Vec<_> = files.control_nodes.iter().collect();
         nodes.sort_by_key(|node| &node.file.path);
         edits(node_edits(nodes.into_iter()).into_iter().chain([
             ("env", env),
-            ("hooks", hooks),
-            ("mounts", mounts.collect()),
+            ("hooks", self.common_hooks(driver_version)),
+            ("mounts", mounts),
         ]))
     }
 
-    fn hooks(&self, program: &Path, driver_version: &str) -> Vec<Value> {
-        let libraries = &self.files.libraries;
-        let links = libraries.iter().flat_map(|library| {
-            links(library)
-                .into_iter()
-                .map(move |(target, name)| (target, library.file.path.with_file_name(name)))
-        });
-        let links =
-            links.flat_map(|(target, link)| ["--link".to_owned(), format!("{target}::{}", link.display())]);
-        let folders: std::collections::BTreeSet<_> =
-            libraries.iter().filter_map(|library| library.file.path.parent()).collect();
-        let all = [
-            ("create-symlinks", links.collect()),
-            ("enable-cuda-compat", vec![format!("--host-driver-version={driver_version}")]),
-            (
-                "update-ldcache",
-                folders
-                    .into_iter()
-                    .flat_map(|folder| ["--folder".to_owned(), folder.display().to_string()])
-                    .collect(),
+    fn common_hooks(&self, driver_version: &str) -> Vec<Value> {
+        let files = &self.files;
+        if files.libraries.is_empty() {
+            return Vec::new();
+        }
+        let folders = folders(files.libraries.iter().chain(&files.platform_libraries));
+        let hooks = [
+            self.symlinks_hook(&links::library_links(files)),
+            self.hook(Hook::EnableCudaCompat, [format!("--host-driver-version={driver_version}")]),
+            self.hook(
+                Hook::UpdateLdcache,
+                folders.into_iter().flat_map(|folder| ["--folder".to_owned(), folder]),
             ),
-            ("disable-device-node-modification", Vec::new()),
-            ("update-application-profile", Vec::new()),
+            self.hook(Hook::DisableDeviceNodeModification, []),
+            self.hook(Hook::UpdateApplicationProfile, []),
         ];
-        let is_on = |name: &str| {
-            !self.settings.disabled_hooks.iter().flatten().any(|off| off == name || off == "all")
+        hooks.into_iter().flatten().collect()
+    }
+
+    fn symlinks_hook(&self, links: &[Symlink]) -> Option<Value> {
+        if links.is_empty() {
+            return None;
+        }
+        let flag = |link: &Symlink| {
+            ["--link".to_owned(), format!("{}::{}", link.target.display(), link.path.display())]
         };
-        let opening: &[_] =
-            if program.ends_with("nvidia-ctk") { &["nvidia-ctk", "hook"] } else { &["nvidia-cdi-hook"] };
-        let hook = |(name, arguments): (&str, Vec<String>)| {
-            let args: Vec<_> =
-                opening.iter().copied().chain([name]).chain(arguments.iter().map(String::as_str)).collect();
-            json!({"hookName": "createContainer", "path": program, "args": args, "env": ["NVIDIA_CTK_DEBUG=false"]})
-        };
-        all.into_iter().filter(|(name, _)| is_on(name) && !libraries.is_empty()).map(hook).collect()
+        self.hook(Hook::CreateSymlinks, links.iter().flat_map(flag))
+    }
+
+    /// `None` if the host's program lacks the hook, or the settings switch it off.
+    fn hook(&self, hook: Hook, arguments: impl IntoIterator<Item = String>) -> Option<Value> {
+        let program = self.files.hook.as_ref()?;
+        let is_disabled =
+            self.settings.disabled_hooks.iter().flatten().any(|off| off == hook.name() || off == "all");
+        if is_disabled || !program.hooks.contains(&hook) {
+            return None;
+        }
+        let mut args: Vec<_> =
+            HookProgram::leading_arguments(&program.path).iter().map(|word| (*word).to_owned()).collect();
+        args.push(hook.name().to_owned());
+        args.extend(arguments);
+        // The limits are set on the container's cgroup, from outside the container.
+        let stage = if hook == Hook::ApplyCudaMemoryLimits { "createRuntime" } else { "createContainer" };
+        Some(
+            json!({"hookName": stage, "path": program.path, "args": args, "env": ["NVIDIA_CTK_DEBUG=false"]}),
+        )
     }
 }
 
-fn file_name(library: &Library) -> String {
-    library.file.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-fn is_cuda(library: &Library) -> bool {
-    file_name(library).starts_with("libcuda.so.")
-}
-
-/// The other names that a library goes by, each with the name that it leads to.
-fn links(library: &Library) -> Vec<(String, String)> {
-    let own = file_name(library);
-    let unversioned =
-        ["libcuda.so", "libnvidia-opticalflow.so"].into_iter().find(|name| own.starts_with(name));
-    let unversioned = library.soname.clone().zip(unversioned.map(str::to_owned));
-    let indirect =
-        own.starts_with("libGLX_nvidia.so.").then(|| (own.clone(), "libGLX_indirect.so.0".to_owned()));
-    unversioned
-        .into_iter()
-        .chain(indirect)
-        .chain(library.soname.clone().map(|soname| (own, soname)))
-        .collect()
-}
-
-/// With no hook to make links and refresh the loader's cache, the file is mounted under each of its names, in the
-/// folders that Debian's and Red Hat's loaders search by themselves.
-fn under_link_names(library: &Library) -> Vec<HostFile> {
-    let names: Vec<_> =
-        links(library).into_iter().map(|(_, name)| name).chain([file_name(library)]).collect();
-    let folders = [PathBuf::from(format!("/usr/lib/{ARCH}-linux-gnu")), "/usr/lib64".into()];
-    let paths = folders
-        .iter()
-        .flat_map(|folder| names.iter().map(|name| folder.join(name)))
-        .filter(|path| *path != library.file.path);
-    paths.map(|path| HostFile { path, on_host: library.file.on_host.clone() }).collect()
+/// The libraries' folders in the container, each once.
+fn folders<'a>(libraries: impl IntoIterator<Item = &'a Library>) -> Vec<String> {
+    let folders: BTreeSet<&Path> =
+        libraries.into_iter().filter_map(|library| library.file.path.parent()).collect();
+    folders.into_iter().map(|folder| folder.display().to_string()).collect()
 }

@@ -1,14 +1,15 @@
 //! The answer to `Allocate`, as NVIDIA's device plugin gives it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use gpuwright_model::{
     ContainerEdits, DeviceId, DeviceNode, DriverFiles, GpuUuid, HostFile, IdStrategy, Inventory,
-    ListStrategy, PluginSettings, ResourceName,
+    ListStrategy, MigMode, MigStrategy, Outlet, PluginSettings, ResourceName, Scheme,
 };
 
 pub(crate) const VENDOR: &str = "k8s.device-plugin.nvidia.com";
+pub(crate) const ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
 const MOUNTS: &str = "/var/run/nvidia-container-devices";
 pub(crate) const IMEX: &str = "imex-channel";
 
@@ -19,6 +20,25 @@ pub struct Handover {
     pub files: DriverFiles,
     /// For each device, `<gpu>` or `<gpu>:<slot>`.
     pub(crate) indices: BTreeMap<DeviceId, String>,
+    /// Whether a container can ask this node for more than one resource.
+    pub has_several_resources: bool,
+    /// The list strategy that is added to those of the settings while there are several resources.
+    pub second_strategy: Option<ListStrategy>,
+}
+
+fn resource_names(inventory: &Inventory, scheme: &Scheme) -> BTreeSet<ResourceName> {
+    let mut names = BTreeSet::new();
+    for gpu in
+        inventory.gpus.iter().filter(|gpu| !gpu.is_display() && scheme.outlet(&gpu.uuid) == Outlet::Plugin)
+    {
+        let usual = if scheme.strategy == MigStrategy::Mixed && gpu.mode() == MigMode::On {
+            gpu.mig_devices().iter().map(|device| ResourceName::mig(&device.profile)).collect()
+        } else {
+            vec![ResourceName::gpu()]
+        };
+        names.extend(usual.iter().map(|name| scheme.share(&gpu.uuid, name).0));
+    }
+    names
 }
 
 impl Handover {
@@ -32,11 +52,41 @@ impl Handover {
                 .map(move |ci| (ci.uuid.clone(), format!("{index}:{}", ci.slot)));
             parts.chain([(gpu.uuid.device(), index.to_string())])
         });
-        Self { settings, files, indices: indices.collect() }
+        let has_several_resources = resource_names(inventory, &settings.scheme()).len() > 1;
+        Self { settings, files, indices: indices.collect(), has_several_resources, second_strategy: None }
     }
 
     pub fn covers(&self, device: &DeviceId) -> bool {
-        self.indices.contains_key(&device.physical())
+        let device = device.physical();
+        self.indices.contains_key(&device) && !self.files.unusable.contains_key(&device)
+    }
+
+    fn lists_by(&self, strategy: ListStrategy) -> bool {
+        self.settings.lists_by(strategy)
+            || (self.has_several_resources && self.second_strategy == Some(strategy))
+    }
+
+    /// Whether a container that asks for two resources would be told of only one.
+    pub fn limits_containers_to_one_resource(&self) -> bool {
+        let others = [ListStrategy::VolumeMounts, ListStrategy::CdiAnnotations, ListStrategy::CdiCri];
+        self.has_several_resources && !others.into_iter().any(|strategy| self.lists_by(strategy))
+    }
+
+    /// What the driver's pod has still to provide: a required kernel module, or its device node.
+    pub fn awaited_from_driver(&self) -> Option<String> {
+        let required = self.settings.required_modules.as_deref().unwrap_or_default();
+        if let Some(module) = required.iter().find(|module| !self.files.modules.contains(*module)) {
+            return Some(format!("the kernel module {module}"));
+        }
+        // GDRCopy's container makes this node after it has loaded the module.
+        let lacks_node =
+            required.iter().any(|module| module == "gdrdrv") && !self.files.extras.contains_key("gdrcopy");
+        lacks_node.then(|| "the device node /dev/gdrdrv".to_owned())
+    }
+
+    /// Whether GDRCopy, GDS or MOFED is on, given its setting and the kernel module that it follows.
+    fn is_on(&self, setting: Option<bool>, module: &str) -> bool {
+        setting.unwrap_or(self.settings.follow_modules == Some(true) && self.files.modules.contains(module))
     }
 
     pub(crate) fn name(&self, device: &DeviceId, strategy: IdStrategy) -> String {
@@ -50,13 +100,13 @@ impl Handover {
     pub(crate) fn extras(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
         let PluginSettings { imex_channel, gdrcopy, gds, mofed, .. } = self.settings;
         let all = [
-            (IMEX, "0", imex_channel),
-            ("gdrcopy", "all", gdrcopy),
-            ("gds", "all", gds),
-            ("mofed", "all", mofed),
+            (IMEX, "0", imex_channel == Some(true)),
+            ("gdrcopy", "all", self.is_on(gdrcopy, "gdrdrv")),
+            ("gds", "all", self.is_on(gds, "nvidia_fs")),
+            ("mofed", "all", self.is_on(mofed, "nvidia_fs")),
         ];
         all.into_iter()
-            .filter(|(class, _, on)| *on == Some(true) && self.files.extras.contains_key(class))
+            .filter(|(class, _, on)| *on && self.files.extras.contains_key(class))
             .map(|(class, name, _)| (class, name))
     }
 
@@ -94,6 +144,8 @@ impl Handover {
         }
         if settings.lists_by(ListStrategy::VolumeMounts) {
             env.push(("NVIDIA_VISIBLE_DEVICES", MOUNTS.to_owned()));
+        }
+        if self.lists_by(ListStrategy::VolumeMounts) {
             let marks = names.iter().map(String::as_str).chain(has_imex.then_some("imex/0"));
             edits.mounts.extend(
                 marks
@@ -103,10 +155,10 @@ impl Handover {
         let extras = self.extras().map(|(class, name)| format!("{VENDOR}/{class}={name}"));
         let cdi: Vec<_> = names.iter().map(|name| format!("{VENDOR}/gpu={name}")).chain(extras).collect();
         if settings.lists_by(ListStrategy::CdiAnnotations) {
-            let prefix = settings.annotation_prefix.as_deref().unwrap_or("cdi.k8s.io/");
+            let prefix = settings.annotation_prefix.as_deref().unwrap_or(ANNOTATION_PREFIX);
             edits.annotations.insert(format!("{prefix}nvidia-device-plugin_{unique}"), cdi.join(","));
         }
-        if settings.lists_by(ListStrategy::CdiCri) {
+        if self.lists_by(ListStrategy::CdiCri) {
             edits.cdi_devices = cdi;
         }
         let mps = devices.first().and_then(|device| scheme.mps(&GpuUuid::new(device.uuid())));
@@ -119,16 +171,11 @@ impl Handover {
             edits.mounts.push(HostFile { path: "/dev/shm".into(), on_host: settings.mps_root().join("shm") });
         }
         let switches = [
-            ("NVIDIA_GDRCOPY", settings.gdrcopy),
-            ("NVIDIA_GDS", settings.gds),
-            ("NVIDIA_MOFED", settings.mofed),
+            ("NVIDIA_GDRCOPY", self.is_on(settings.gdrcopy, "gdrdrv")),
+            ("NVIDIA_GDS", self.is_on(settings.gds, "nvidia_fs")),
+            ("NVIDIA_MOFED", self.is_on(settings.mofed, "nvidia_fs")),
         ];
-        env.extend(
-            switches
-                .into_iter()
-                .filter(|(_, on)| *on == Some(true))
-                .map(|(name, _)| (name, "enabled".to_owned())),
-        );
+        env.extend(switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| (name, "enabled".to_owned())));
         if settings.pass_device_specs == Some(true)
             && [ListStrategy::Envvar, ListStrategy::VolumeMounts].iter().any(|by| settings.lists_by(*by))
         {

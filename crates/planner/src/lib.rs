@@ -8,10 +8,12 @@ mod fit;
 mod geometry;
 mod handover;
 mod labels;
+mod links;
 mod offer;
 mod passthrough;
 mod preferred;
 mod recorded;
+mod runtime;
 mod search;
 mod sharing;
 mod steps;
@@ -30,6 +32,7 @@ pub use labels::{TIMESTAMP_LABEL, is_feature_label, labels};
 pub use offer::{offer, resources_after};
 pub use passthrough::{CardRefusal, Passages, passthrough_names, rebindings, vm_resources};
 pub use preferred::{Choice, preferred};
+pub use runtime::{RuntimeObstacle, cdi_obstacle, runtime_obstacle, strategy_beside_envvar};
 pub use sharing::{SharingRefusal, check_sharing, mps_daemons, partly_shared};
 
 /// The smallest change that gives each GPU its role. Planning again after carrying it out yields nothing.

@@ -13,6 +13,7 @@ mod recorder;
 mod stage;
 mod stand_ins;
 pub mod story;
+mod toolkit;
 mod world;
 
 pub use cluster::{Cluster, NODE, repository, tools};
@@ -20,4 +21,5 @@ pub use installation::{IMAGE, NFD_GPU, chart, on_host_driver};
 pub use program::{Running, poll};
 pub use recorder::{Recorder, Registered};
 pub use stage::{Outlook, Stage, layouts};
+pub use toolkit::Toolkit;
 pub use world::{PodSpec, PodStage, Sabotage, Setup, World, first_fit};

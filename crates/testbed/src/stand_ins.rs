@@ -23,6 +23,8 @@ const BARE_NODE: &str = "set -e
     mkdir -p /var/lib/rancher/rke2/agent/etc /etc/pki/entitlement /etc/rhsm /etc/yum.repos.d
     touch /etc/yum.repos.d/redhat.repo /var/log/faults
     ln -s /etc/containerd /var/lib/rancher/rke2/agent/etc
+    mkdir /run/k3s
+    ln -s ../containerd /run/k3s/containerd
     ln -s config.toml /etc/containerd/config.toml.tmpl";
 
 impl Cluster {

@@ -57,6 +57,10 @@ pub fn node(node: &Node) -> NodeView {
         allocatable: counts(status.and_then(|status| status.allocatable.as_ref())),
         condition: condition(CONFIGURED_CONDITION),
         health: condition(HEALTHY_CONDITION),
+        runtime: status
+            .and_then(|status| status.node_info.as_ref())
+            .map(|info| info.container_runtime_version.clone())
+            .unwrap_or_default(),
     }
 }
 

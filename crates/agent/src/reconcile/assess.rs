@@ -19,6 +19,7 @@ impl Agent {
             self.survey.take(plugin.kubelet.as_ref()).await;
             self.provision.ask_mps().await;
             self.take_calls().await;
+            self.set_up_host().await;
         }
         self.assess_surveyed()
     }
@@ -110,6 +111,7 @@ impl Agent {
         decision.notes.extend(no_reboot);
         self.hardware.temper(&mut decision, &pods, &self.reboot.gpus());
 
+        let no_toolkit = self.await_toolkit(node.as_ref(), &pods);
         let has_gpus_to_offer =
             self.is_serving && self.orders.is_for_containers() && !inventory.gpus.is_empty() && !is_recalled;
         let circumstances = Circumstances {
@@ -126,9 +128,16 @@ impl Agent {
         });
         let mut offer =
             gpuwright_planner::offer(&inventory, &decision.plan, &offering.settings.scheme(), &holds);
-        let no_toolkit = self.await_toolkit(node.as_ref(), &pods);
         if self.reboot.is_draining() || is_recalled || no_toolkit.is_some() {
             offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
+        }
+        if has_gpus_to_offer && no_toolkit.is_none() {
+            let deploys_toolkit = self.orders.policy.has_toolkit && self.toolkit_pod.is_some();
+            decision.findings.extend(self.provision.withhold_unready(
+                &mut offer,
+                &offering.settings,
+                deploys_toolkit,
+            ));
         }
         decision.findings.extend(no_toolkit.filter(|_| self.is_serving));
         self.health.mark(&mut offer, &inventory);

@@ -122,7 +122,7 @@ impl Agent {
                 list_strategies: Some(vec![ListStrategy::CdiCri]),
                 ..now.offering.settings.clone()
             };
-            let files = self.seams.installation.files(&now.inventory, &settings)?;
+            let files = self.provision.files_for_claim(&now.inventory, &settings, &subject.0)?;
             let devices =
                 claim.devices.iter().map(|it| it.allotment.device.as_str()).zip(subject.0.clone()).collect();
             let spec = Handover::new(&now.inventory, settings, files).claim_spec(

@@ -11,6 +11,19 @@ use crate::{NodeView, PodView};
 pub(super) const EARLIER_BOOT: &str = "";
 
 impl Agent {
+    /// Makes the driver's device nodes and asks the container runtime, where containers are to get GPUs.
+    pub(super) async fn set_up_host(&mut self) {
+        let serves_containers = self.is_serving && self.orders.is_for_containers();
+        let has_driver = self.hardware.has_driver() && !self.hardware.is_recalled();
+        match self.hardware.inventory() {
+            Some(inventory) if serves_containers && has_driver && !inventory.gpus.is_empty() => {
+                let runtime = self.ordered_by.as_ref().map(|node| node.runtime.as_str());
+                self.provision.set_up_host(inventory, runtime).await;
+            }
+            _ => self.provision.host.forget_nodes(),
+        }
+    }
+
     /// Until the toolkit has set up the runtime, a container would start without its devices.
     pub(super) fn await_toolkit(&mut self, node: Option<&NodeView>, pods: &[PodView]) -> Option<Finding> {
         let label = node?.label(&format!("{DEPLOY_LABEL_PREFIX}container-toolkit"));
@@ -28,7 +41,12 @@ impl Agent {
                 && !pod.deleting
                 && (pod.is_ready || self.toolkit_pod.as_ref() == Some(&pod.uid))
         };
-        self.toolkit_pod = pods.iter().find(has_done_its_work).map(|pod| pod.uid.clone());
+        let ready_pod = pods.iter().find(has_done_its_work).map(|pod| pod.uid.clone());
+        if ready_pod != self.toolkit_pod {
+            // The toolkit brings its hook program, and may have made device nodes.
+            self.provision.expire();
+            self.toolkit_pod = ready_pod;
+        }
         let text = format!("Free devices are offered once the pod {TOOLKIT_APP} on this node is ready");
         self.toolkit_pod.is_none().then(|| Finding::new(Reason::WaitingForToolkit, text))
     }

@@ -88,6 +88,9 @@ impl Agent {
             health: &self.health,
             settings: &now.offering.settings,
             own_settings: &now.offering.own,
+            // A simulated node gives a container one variable for each resource.
+            one_resource_per_container: !self.settings.simulated
+                && self.provision.handover().limits_containers_to_one_resource(),
         });
         self.seams.cluster.describe(sitting.iter().fold(status, |status, sitting| sitting.complete(status)));
     }

@@ -59,7 +59,11 @@ fn remedy(reason: Reason) -> Option<(Topic, &'static str)> {
         ),
         Reason::DriverFilesMissing => (
             Topic::Driver,
-            "install the driver's user-space libraries, and see that the agent has its host mounts",
+            "install or make the file that is named, and see that the agent is privileged and has its host mounts",
+        ),
+        Reason::RuntimeNotConfigured => (
+            Topic::Runtime,
+            "set enable_cdi = true for containerd and restart it, or set toolkit.enabled=true",
         ),
         Reason::ClientsFailed => {
             (Topic::Agent, "stop that service or pod by hand, or take it out of the clients file")
@@ -150,6 +154,13 @@ pub fn examine(node: &KnownNode, plugins: &[String]) -> Vec<Finding> {
     if let Some(status) = &node.status {
         let is_new = |finding: &Finding| !status.message.contains(&finding.fix);
         found.extend(status.inventory().gpus.iter().filter_map(withheld_mig).filter(is_new));
+        if status.plugin.as_ref().is_some_and(|plugin| plugin.one_resource_per_container) {
+            found.push(Topic::Runtime.warning(
+                "A container that asks for more than one GPU resource, such as two MIG profiles, is charged for all \
+                 and gets one, because NVIDIA_VISIBLE_DEVICES holds the devices of one resource",
+                "turn CDI on in the runtime and use the list strategy cdi-cri, or use volume-mounts",
+            ));
+        }
         // The plugin has its own way of handing devices over, and DRA has only CDI.
         let has = |roles: [&str; 2]| status.gpus.iter().any(|gpu| roles.contains(&gpu.role.as_str()));
         let plugins = status.plugin.as_ref().filter(|_| has(["whole", "mig"])).map(|plugin| plugin.uses_cdi);

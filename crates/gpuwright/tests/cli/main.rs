@@ -6,6 +6,7 @@
 
 mod apply;
 mod boot;
+mod cdi;
 mod check;
 mod documents;
 mod driver;

@@ -13,6 +13,7 @@ mod operands;
 mod operator;
 mod plugin;
 mod roles;
+mod runtime;
 mod simulation;
 
 use std::path::Path;

@@ -18,12 +18,22 @@ const OWN_CLASS: &str = "gpuwright-nvidia";
 /// The toolkit restarts containerd, which loses track of a container that has only just started.
 const START: &str = "read -r now rest </proc/uptime; echo ${now%.*} >/gpuwright/started
 set -a && . /gpuwright/driver-ready && sleep 5 && exec nvidia-toolkit";
-/// Ready once the runtime's config or a hook names the installed toolkit. A set-up that shows in neither must not
-/// keep the GPUs from pods for good, so 30 seconds of running count too. The image has little but a shell.
-const PROBE: &str = r#"for file in "$RUNTIME_DROP_IN_CONFIG" "$RUNTIME_CONFIG" /usr/share/containers/oci/hooks.d/*; do
-  [ -f "$file" ] && while read -r line || [ -n "$line" ]; do case $line in *"${ROOT%/}/toolkit/"*) exit 0; esac; done <"$file"
-done
-read -r now rest </proc/uptime && read -r started </gpuwright/started && [ $((${now%.*} - started)) -ge 30 ]"#;
+/// Ready once this run of the container has installed the toolkit, has named it in the runtime's config or in a hook,
+/// and has restarted the runtime, which makes its socket anew. Files from an earlier run count for nothing.
+///
+/// A set-up that shows in none of these must not keep the GPUs from pods for good, so 30 seconds after the
+/// installation count too. The image has little but a shell.
+const PROBE: &str = r#"is_new() { [ -e /gpuwright/started ] && [ "$1" -nt /gpuwright/started ]; }
+is_new "${ROOT%/}/toolkit" || exit 1
+if [ -z "$RUNTIME_SOCKET" ] || is_new "$RUNTIME_SOCKET"; then
+  for file in "$RUNTIME_DROP_IN_CONFIG" "$RUNTIME_CONFIG" /usr/share/containers/oci/hooks.d/*; do
+    [ -f "$file" ] && is_new "$file" || continue
+    while read -r line || [ -n "$line" ]; do case $line in *"${ROOT%/}/toolkit/"*) exit 0; esac; done <"$file"
+  done
+fi
+read -r now rest </proc/uptime
+is_new /gpuwright/installed || echo "${now%.*}" >/gpuwright/installed
+read -r installed </gpuwright/installed && [ $((${now%.*} - installed)) -ge 30 ]"#;
 
 /// The toolkit's variables, and the host's folders that they lead into.
 struct Setup {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use gpuwright_model::{
-    ContainerEdits, DeviceId, DeviceNode, DriverFiles, HostFile, IdStrategy, Inventory, Library,
-    ListStrategy, MigStrategy, PluginSettings, SharingMethod, join,
+    ContainerEdits, DeviceId, DeviceNode, DisplayNodes, DriverFiles, Hook, HookProgram, HostFile, IdStrategy,
+    Inventory, Library, ListStrategy, MigStrategy, PluginSettings, SharingMethod, join,
 };
 use gpuwright_planner::{Handover, claim_cdi_device, claim_cdi_file};
 use serde_json::{Value, json};
@@ -19,6 +19,12 @@ fn file(path: &str) -> HostFile {
 
 fn dev(name: &str) -> DeviceNode {
     DeviceNode { file: file(&format!("/dev/{name}")), details: None, group: None }
+}
+
+/// That of toolkit 1.20.0.
+fn hook_program(path: &str) -> HookProgram {
+    let hooks = Hook::ALL.into_iter().filter(|hook| *hook != Hook::ApplyCudaMemoryLimits).collect();
+    HookProgram { path: path.into(), hooks }
 }
 
 /// The first GPU has two MIG devices, and the second is whole.
@@ -38,6 +44,7 @@ impl Host {
         let library = |name: &str, soname: Option<&str>| Library {
             file: file(&format!("/usr/lib64/{name}")),
             soname: soname.map(Into::into),
+            has_linker_name: false,
         };
         let nodes = [
             (parts[0].clone(), vec![dev("nvidia0"), dev("cap1")]),
@@ -50,7 +57,11 @@ impl Host {
         let files = DriverFiles {
             control_nodes: vec![dev("nvidiactl")],
             nodes: nodes.into(),
-            display_nodes: [(whole.clone(), vec![dev("dri/card1")])].into(),
+            display_nodes: [(
+                whole.clone(),
+                DisplayNodes { nodes: vec![dev("dri/card1")], links: Vec::new() },
+            )]
+            .into(),
             libraries: vec![
                 library("libGLX_nvidia.so.580", None),
                 library("libcuda.so.580", Some("libcuda.so.1")),
@@ -62,7 +73,8 @@ impl Host {
                 ("gds", (vec![dev("nvidia-fs0")], vec![file("/run/udev")])),
             ]
             .into(),
-            hook: Some("/usr/bin/nvidia-ctk".into()),
+            hook: Some(hook_program("/usr/bin/nvidia-ctk")),
+            ..DriverFiles::default()
         };
         Self {
             node,
@@ -157,6 +169,43 @@ fn an_extra_gets_a_spec_if_it_is_switched_on_and_the_machine_has_it() {
 }
 
 #[test]
+fn under_the_operator_an_extra_that_is_not_set_follows_its_kernel_module() {
+    let mut host = Host::new();
+    host.files.modules.insert("nvidia_fs".to_owned());
+    let variables = |host: &Host| join(host.answer("gpu", &host.parts).env.keys());
+    assert_eq!(variables(&host), "NVIDIA_VISIBLE_DEVICES");
+    host.settings.follow_modules = Some(true);
+    host.settings.mofed = Some(false);
+    assert_eq!(variables(&host), "NVIDIA_GDS, NVIDIA_VISIBLE_DEVICES");
+}
+
+#[test]
+fn a_second_strategy_joins_the_variable_only_on_a_node_with_several_resources() {
+    let mut host = Host::new();
+    assert!(host.handover().limits_containers_to_one_resource());
+    let with_mounts = |host: &Host| {
+        let mut handover = host.handover();
+        handover.second_strategy = Some(ListStrategy::VolumeMounts);
+        assert!(!handover.limits_containers_to_one_resource());
+        let edits = handover.answer(&resource("gpu"), std::slice::from_ref(&host.whole), "").unwrap();
+        assert_eq!(edits.env["NVIDIA_VISIBLE_DEVICES"], "1");
+        paths(&edits.mounts)
+    };
+    assert_eq!(with_mounts(&host), "/var/run/nvidia-container-devices/1");
+    host.settings.mig_strategy = Some(MigStrategy::None);
+    assert_eq!(with_mounts(&host), "");
+}
+
+#[test]
+fn a_gpu_without_its_node_is_neither_offered_nor_in_the_spec_and_the_others_are() {
+    let mut host = Host::new();
+    host.files.nodes.remove(&host.whole);
+    host.files.unusable.insert(host.whole.clone(), "no node".to_owned());
+    assert!(!host.handover().covers(&host.whole.replica(0)) && host.handover().covers(&host.parts[0]));
+    assert_eq!(each(&host.specs()[GPUS]["devices"], "/name"), "0:0, 0:1");
+}
+
+#[test]
 fn a_spec_has_the_names_on_offer_and_those_that_pods_still_use() {
     let mut host = Host::new();
     let in_use = host.handover().cdi_specs(&host.node, |_, name| name == host.whole.as_str());
@@ -170,7 +219,7 @@ fn a_spec_has_the_names_on_offer_and_those_that_pods_still_use() {
 #[test]
 fn hooks_can_be_switched_off_by_name_or_all_together() {
     let mut host = Host::new();
-    host.files.hook = Some("/usr/bin/nvidia-cdi-hook".into());
+    host.files.hook = Some(hook_program("/usr/bin/nvidia-cdi-hook"));
     let mut hooks = |off: &str| {
         host.settings.disabled_hooks = Some(off.split(' ').map(Into::into).collect());
         each(&host.specs()[GPUS]["containerEdits"]["hooks"], "/args/1")

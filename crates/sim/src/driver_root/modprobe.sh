@@ -9,9 +9,9 @@ nvidia-uvm | nvidia_uvm) ;;
     exit 1
     ;;
 esac
-while read -r name _; do
-    [ "$name" != nvidia_uvm ] || exit 0
-done <"${root}proc/modules"
+while read -r _ name; do
+    [ "$name" != nvidia-uvm ] || exit 0
+done <"${root}proc/devices"
 
 devices=
 while IFS= read -r line; do
@@ -21,4 +21,4 @@ while IFS= read -r line; do
 "
 done <"${root}proc/devices"
 printf %s "$devices" >"${root}proc/devices"
-echo "nvidia_uvm 1601536 0 - Live 0x0" >>"${root}proc/modules"
+[ ! -e "${root}proc/modules" ] || echo "nvidia_uvm 1601536 0 - Live 0x0" >>"${root}proc/modules"

@@ -186,17 +186,17 @@ impl UserSpace<'_> {
     }
 
     pub fn firmware_and_settings(&self) -> io::Result<()> {
-        const CONTENT: &str = "simulated\n";
+        let write = |path: &str| self.root.write(path, format!("A stand-in for /{path}\n"));
         // Both distributions have merged /lib into /usr.
         self.root.link("lib", Path::new("usr/lib"))?;
         for name in FIRMWARE {
-            self.root.write(&format!("usr/lib/firmware/nvidia/{}/{name}", self.version), CONTENT)?;
+            write(&format!("usr/lib/firmware/nvidia/{}/{name}", self.version))?;
         }
         let vulkan = match self.layout {
             Layout::Rhel => format!("usr/share/vulkan/icd.d/nvidia_icd.{ARCH}.json"),
             Layout::Debian => "usr/share/vulkan/icd.d/nvidia_icd.json".to_owned(),
         };
-        self.root.write(&vulkan, CONTENT)?;
-        SETTINGS.iter().try_for_each(|path| self.root.write(path, CONTENT))
+        write(&vulkan)?;
+        SETTINGS.into_iter().try_for_each(write)
     }
 }

@@ -77,6 +77,20 @@ impl World {
         self.0.edit(|state| state.host.missing_file = cause.map(str::to_owned));
     }
 
+    /// Adds a file for containers. `/dev/gdrdrv` is GDRCopy's device node.
+    pub fn install_driver_file(&self, path: &str) {
+        self.0.edit(|state| state.host.driver_files.insert(path.into()));
+    }
+
+    pub fn load_module(&self, name: &str) {
+        self.0.edit(|state| state.host.modules.insert(name.to_owned()));
+    }
+
+    /// All CDI specs, as JSON.
+    pub fn cdi_text(&self) -> String {
+        self.0.peek(|state| state.host.cdi.values().map(ToString::to_string).collect())
+    }
+
     pub fn supervise_mps(&self, is_running: bool) {
         self.0.edit(|state| state.host.mps_is_supervised = is_running);
     }

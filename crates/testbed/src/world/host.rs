@@ -1,6 +1,7 @@
 //! The node around the agent: its GPUs, its services and DaemonSet pods, its power and its disk.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +11,8 @@ use gpuwright_machine::{
     Call, DriverError, Gpus, HostError, Installation, Lock, Pci, Power, Reply, Services,
 };
 use gpuwright_model::{
-    Binding, Bus, Card, DriverFiles, Gpu, GpuIndex, GpuUuid, Inventory, MpsDaemons, PciAddress,
-    PluginSettings, ResourceName, Xid,
+    Binding, Bus, Card, DeviceNode, DriverFiles, Gpu, GpuIndex, GpuUuid, HostFile, Inventory, MpsDaemons,
+    PciAddress, PluginSettings, ResourceName, Xid,
 };
 use gpuwright_sim::{Client, SimGpus, SimPci};
 
@@ -32,11 +33,29 @@ pub(super) struct Host {
     pub boots: u32,
     pub cdi: BTreeMap<String, serde_json::Value>,
     pub missing_file: Option<String>,
+    pub driver_files: BTreeSet<PathBuf>,
+    pub modules: BTreeSet<String>,
     /// What the agent has asked for. A supervisor that runs does it at once.
     pub mps: MpsDaemons,
     pub mps_is_supervised: bool,
     /// The pods whose device someone else destroyed. They have nothing left to lose.
     pub outlived: BTreeSet<String>,
+}
+
+impl Host {
+    fn files(&self) -> DriverFiles {
+        let mut files = DriverFiles { modules: self.modules.clone(), ..DriverFiles::default() };
+        for path in &self.driver_files {
+            let file = HostFile { path: path.clone(), on_host: path.clone() };
+            if path == Path::new("/dev/gdrdrv") {
+                let node = DeviceNode { file, details: None, group: None };
+                files.extras.insert("gdrcopy", (vec![node], Vec::new()));
+            } else {
+                files.others.push(file);
+            }
+        }
+        files
+    }
 }
 
 impl Shared {
@@ -215,10 +234,10 @@ impl Chores for Seam {
 #[async_trait]
 impl Installation for Seam {
     fn files(&self, _: &Inventory, settings: &PluginSettings) -> Result<DriverFiles, String> {
-        self.world
-            .peek(|state| state.host.missing_file.clone())
-            .filter(|_| settings.uses_cdi())
-            .map_or(Ok(DriverFiles::default()), Err)
+        self.world.peek(|state| match &state.host.missing_file {
+            Some(cause) if settings.uses_cdi() => Err(cause.clone()),
+            _ => Ok(state.host.files()),
+        })
     }
 
     fn read_cdi(&self, file: &str) -> Option<serde_json::Value> {

@@ -13,6 +13,7 @@ mod manager;
 mod modes;
 mod passthrough;
 mod placements;
+mod readiness;
 mod roles;
 mod sharing;
 
