@@ -20,12 +20,14 @@ const CONTAINERD_TESTS: [&str; 2] = [
 ];
 
 /// Tests of the kubelet's plugin API, checkpoint and CDI support, and of the chart's CRDs and admission policy.
-const KUBERNETES_TESTS: [&str; 5] = [
+const KUBERNETES_TESTS: [&str; 7] = [
     "chart::one_install_serves_containers_vms_and_mps_through_upgrades_and_uninstalls_without_a_trace",
     "agent::labels_repartition_around_a_running_pod",
+    "agent::a_pod_in_the_way_outlives_restarts_and_is_evicted_only_when_its_budget_allows",
+    "agent::changes_under_a_stream_of_pods_lose_none",
     "plugin::devices_outlast_kubelet_restarts_a_surge_and_a_wrong_folder_is_named",
     "plugin::through_cdi_a_program_in_a_pod_sees_only_its_device_and_a_cordon_lets_a_reset_through",
-    "roles::one_node_runs_whole_shared_mig_and_passthrough_pods_and_an_edit_to_one_gpu_spares_the_others",
+    "plugin::devices_come_back_when_a_plugin_that_registered_later_leaves",
 ];
 
 #[derive(Clone, Copy, clap::ValueEnum)]

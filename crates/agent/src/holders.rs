@@ -7,6 +7,7 @@ use gpuwright_model::{Holder, Holds, PodName, ResourceName};
 use tokio::time::Instant;
 
 use crate::PodView;
+use crate::ended_pods::{EndedPods, has_ended};
 
 /// How often the checkpoint is refreshed while a change waits for an entry that only it has.
 const REFRESH_PERIOD: Duration = Duration::from_secs(1);
@@ -21,6 +22,7 @@ pub(crate) struct Survey {
     /// While this is set, any device may be held.
     pub blind: Option<KubeletError>,
     refreshed: Option<(Instant, Vec<Allocation<String>>)>,
+    ended: EndedPods,
 }
 
 impl Survey {
@@ -55,11 +57,14 @@ impl Survey {
         wanted
     }
 
-    pub fn add_to(&self, holds: &mut Holds, pods: &[PodView]) {
-        for Allocation { pod, resource, device, .. } in self.in_use.iter().cloned() {
+    pub fn add_to(&mut self, holds: &mut Holds, pods: &[PodView]) {
+        self.ended.observe(pods, &self.checkpoint);
+        let listed = self.in_use.iter().filter(|entry| !has_ended(entry, pods, &self.checkpoint));
+        for Allocation { pod, resource, device, .. } in listed.cloned() {
             holds.claim(resource, device, Holder::Pod(pod));
         }
-        for Allocation { pod: uid, resource, device, .. } in self.only_in_checkpoint().cloned() {
+        let unlisted = self.only_in_checkpoint().filter(|entry| !self.ended.contains(&entry.pod, pods));
+        for Allocation { pod: uid, resource, device, .. } in unlisted.cloned() {
             let known = pods.iter().find(|pod| pod.uid == uid);
             holds.claim(
                 resource,

@@ -9,6 +9,7 @@ mod config_file;
 mod decide;
 mod detached;
 mod dra;
+mod ended_pods;
 mod eviction;
 mod fence;
 mod hardware;

@@ -33,6 +33,8 @@ pub(super) struct DeviceManager {
     orphaned: BTreeMap<ResourceName, Instant>,
     allocations: Vec<Allocation<String>>,
     checkpoint: Vec<Allocation<String>>,
+    /// A pod whose allocation stays after it has ended.
+    kept_pod: Option<String>,
 }
 
 impl DeviceManager {
@@ -54,6 +56,7 @@ impl DeviceManager {
 
     pub fn stop(&mut self) {
         (self.up_since, self.allocations) = (None, self.checkpoint.clone());
+        self.kept_pod = None;
         self.plugins.clear();
         self.lists.values_mut().for_each(Vec::clear);
     }
@@ -66,7 +69,10 @@ impl DeviceManager {
 impl State {
     fn forget_ended_pods(&mut self) {
         let pods = &self.pods;
-        self.kubelet.allocations.retain(|held| pods.get(&held.pod).is_some_and(|pod| pod.is_on_node()));
+        let DeviceManager { allocations, kept_pod, .. } = &mut self.kubelet;
+        allocations.retain(|held| {
+            kept_pod.as_ref() == Some(&held.pod) || pods.get(&held.pod).is_some_and(|pod| pod.is_on_node())
+        });
     }
 
     fn write_checkpoint(&mut self) {
@@ -203,7 +209,7 @@ impl Kubelet for Seam {
                 .kubelet
                 .allocations
                 .iter()
-                .filter(|held| !state.pods[&held.pod].spec.in_init_container)
+                .filter(|held| state.pods.get(&held.pod).is_some_and(|pod| !pod.spec.in_init_container))
                 .cloned();
             shown
                 .map(|Allocation { pod, container, resource, device }| Allocation {
@@ -281,6 +287,9 @@ pub(super) async fn admit(world: Arc<Shared>) {
     loop {
         let (name, resource) = world.until(next).await;
         world.lag(5..=150).await;
+        if world.setup.kubelet_keeps_last_pod {
+            world.peek(|state| state.kubelet.kept_pod = Some(name.clone()));
+        }
         let granted = match resource {
             Some(resource) => allocate(&world, &name, resource).await,
             None => Ok(()),

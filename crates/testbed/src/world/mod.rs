@@ -48,6 +48,8 @@ pub struct Setup {
     pub as_manager: bool,
     pub slowest_call_ms: u64,
     pub calls_can_hang: bool,
+    /// As in Kubernetes 1.30, the kubelet never forgets the devices of the pod that it admitted last.
+    pub kubelet_keeps_last_pod: bool,
     pub sabotage: Option<Sabotage>,
 }
 
@@ -61,6 +63,7 @@ impl Setup {
             as_manager: false,
             slowest_call_ms: 1,
             calls_can_hang: false,
+            kubelet_keeps_last_pod: false,
             sabotage: None,
         }
     }

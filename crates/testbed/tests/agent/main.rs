@@ -11,6 +11,7 @@ mod holders;
 mod jobs;
 mod manager;
 mod modes;
+mod old_kubelet;
 mod passthrough;
 mod placements;
 mod readiness;
