@@ -79,8 +79,11 @@ spec:
 
 {{- include "gpuwright.admission.opening" (dict "root" . "name" "events" "group" "events.k8s.io" "operations" (list "CREATE") "resources" (list "events")) }}
   validations:
-    - expression: object.regarding.kind == 'Node' && object.regarding.name == variables.node
-      message: an agent may report only on the Node that its pod runs on
+    - expression: >-
+        object.regarding.kind == 'Pod' ?
+          object.reason == 'GpuApplicationError' && object.?related.?name.orValue('') == variables.node :
+          object.regarding.kind == 'Node' && object.regarding.name == variables.node
+      message: an agent may report only on the Node that its pod runs on, and tell pods of GPU errors there
 
 {{- include "gpuwright.admission.opening" (dict "root" . "name" "gpunodes" "group" "gpuwright.dev" "operations" (list "CREATE" "UPDATE") "resources" (list "gpunodes")) }}
   validations:

@@ -110,6 +110,9 @@ impl Clients {
         if changes_devices && (self.is_manager() || has_operands) {
             self.journal.update(|saved| saved.chores_due = true).await?;
         }
+        if changes_mode && job.gpu.resets_to_change_mode() {
+            self.journal.update(|saved| saved.note_mode_change(&job.gpu)).await?;
+        }
         if self.is_manager() && changes_devices {
             self.pause_pods().await?;
             self.delete_pods(&WORKLOAD_VALIDATORS).await?;

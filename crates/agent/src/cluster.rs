@@ -52,7 +52,13 @@ pub trait Cluster: Send + Sync {
     /// Adds or removes one `NoSchedule` taint, and touches no other.
     async fn set_taint(&self, key: &str, on: bool) -> Result<(), ClusterError>;
 
-    async fn publish_event(&self, condition: &Condition, warning: bool) -> Result<(), ClusterError>;
+    /// About `pod`, or else about the Node.
+    async fn publish_event(
+        &self,
+        condition: &Condition,
+        warning: bool,
+        pod: Option<&PodView>,
+    ) -> Result<(), ClusterError>;
 
     /// Through the Eviction API, which a PodDisruptionBudget can refuse.
     async fn evict(&self, pod: &PodView) -> Result<(), ClusterError>;

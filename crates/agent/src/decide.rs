@@ -80,6 +80,7 @@ pub(crate) fn decide(situation: &Situation) -> Decision {
             None if matches!(situation.wish, Wish::Off) => Verdict::Unchanged,
             None => decision.fall_back(situation, gpu).unwrap_or(Verdict::Unchanged),
         };
+        let verdict = decision.take_back_pending_mode(situation, gpu, &verdict).unwrap_or(verdict);
         decision.plan.gpus.push(GpuPlan { index: gpu.index, uuid: gpu.uuid.clone(), verdict });
     }
     match selection {
@@ -168,6 +169,23 @@ impl Decision {
             return None;
         }
         verdict.change().filter(|change| change.destroy.is_empty())?;
+        self.intent.roles.insert(gpu.uuid.clone(), role);
+        Some(verdict)
+    }
+
+    /// A mode that we left pending, and that nothing asks for any more, would come with the next reboot.
+    fn take_back_pending_mode(
+        &mut self,
+        situation: &Situation,
+        gpu: &Gpu,
+        verdict: &Verdict,
+    ) -> Option<Verdict> {
+        let is_unwanted = verdict.change().is_none() && !matches!(situation.wish, Wish::Unknown | Wish::Off);
+        if !is_unwanted || !gpu.has_pending_mode() || !situation.saved.pending_modes.contains(&gpu.uuid) {
+            return None;
+        }
+        let role = Role::exactly(gpu.mode(), &gpu.slots());
+        let verdict = plan_gpu(gpu, &role, &[], situation.holds);
         self.intent.roles.insert(gpu.uuid.clone(), role);
         Some(verdict)
     }

@@ -76,7 +76,7 @@ impl Cluster for Detached {
         Ok(())
     }
 
-    async fn publish_event(&self, _: &Condition, _: bool) -> Result<(), ClusterError> {
+    async fn publish_event(&self, _: &Condition, _: bool, _: Option<&PodView>) -> Result<(), ClusterError> {
         Ok(())
     }
 

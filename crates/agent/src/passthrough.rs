@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use gpuwright_api::Reason;
 use gpuwright_model::{
     Binding, Bus, Card, DeviceId, EarlierDrivers, Gpu, Holder, Holds, Inventory, Offer, PciAddress,
-    ResourceName, UnreadableGpu, join,
+    ReadFailure, ResourceName, UnreadableGpu, join,
 };
 use gpuwright_planner::{Passages, passthrough_names, rebindings};
 
@@ -149,8 +149,9 @@ pub(crate) fn as_configs_count(inventory: &Inventory, bus: &Bus) -> Inventory {
     let away = cards.iter().filter(|card| card.main.is_gpu() && card.main.is_on_vfio());
     counted.unreadable.extend(away.map(|card| UnreadableGpu {
         index: card.index,
+        address: Some(card.main.address.clone()),
+        failure: ReadFailure::Skipped,
         cause: "it is bound to VFIO".to_owned(),
-        lost: false,
     }));
     counted
 }

@@ -96,7 +96,7 @@ impl Sitting<'_> {
             .inventory
             .unreadable
             .iter()
-            .filter(|gpu| gpu.index == seat.index)
+            .filter(|gpu| gpu.index == seat.index && gpu.failure.is_error())
             .map(|gpu| gpu.cause.clone());
         let mut status = match self.inventory.gpus.iter().find(|gpu| gpu.pci_address == seat.address) {
             Some(gpu) => {
@@ -120,7 +120,7 @@ impl Sitting<'_> {
                 GpuStatus {
                     role: role.to_owned(),
                     share: share.filter(|_| is_shared),
-                    faults: self.health.faults(gpu).into_iter().map(|(_, cause)| cause).collect(),
+                    faults: self.health.faults(gpu).into_iter().map(|fault| fault.cause).collect(),
                     waits_for: blockers.iter().map(ToString::to_string).collect(),
                     ..GpuStatus::of(gpu, self.holds)
                 }

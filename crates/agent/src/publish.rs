@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use crate::ledger::Ledger;
 use crate::plugin::Acknowledgement;
 use crate::report::{Report, StateLabel};
-use crate::{Cluster, ClusterError, Condition, LabelChanges, Labels, NodeView, StatusChange};
+use crate::{Cluster, ClusterError, Condition, LabelChanges, Labels, NodeView, PodView, StatusChange};
 
 /// The counts that the Node should have and does not.
 ///
@@ -142,7 +142,7 @@ impl Publisher {
             && self.announced_health.replace(gist.clone()).as_ref() != Some(gist)
         {
             tracing::info!("{}: {}", condition.reason, condition.message);
-            self.send_event(condition.clone(), !condition.ok);
+            self.send_event(condition.clone(), !condition.ok, None);
         }
         true
     }
@@ -156,14 +156,18 @@ impl Publisher {
         if before.is_some_and(|before| !report.is_transition_from(&before)) {
             return;
         }
-        self.send_event(condition, report.state() == MigState::Failed);
+        self.send_event(condition, report.state() == MigState::Failed, None);
     }
 
-    fn send_event(&mut self, condition: Condition, warning: bool) {
+    pub fn send_pod_event(&mut self, pod: PodView, condition: Condition) {
+        self.send_event(condition, true, Some(pod));
+    }
+
+    fn send_event(&mut self, condition: Condition, warning: bool, pod: Option<PodView>) {
         while self.events.try_join_next().is_some() {}
         let cluster = self.cluster.clone();
         self.events.spawn(async move {
-            if let Err(error) = cluster.publish_event(&condition, warning).await {
+            if let Err(error) = cluster.publish_event(&condition, warning, pod.as_ref()).await {
                 tracing::debug!("{error}");
             }
         });

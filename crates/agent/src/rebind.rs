@@ -45,6 +45,9 @@ impl Movers {
             return Err((Reason::WaitingForHolder, format!("it is still open in {}", join(users))));
         }
         let _lock = take_lock(self.gpus.as_ref()).await.map_err(|error| failed(&error))?;
+        if let Some(gpu) = gpu {
+            self.journal.update(|saved| saved.note_persistence(gpu)).await.map_err(|error| failed(&error))?;
+        }
         self.gpus.let_go(gpu.as_ref().map(|gpu| gpu.uuid.clone()).as_slice()).await;
         if let Some(gpu) = gpu
             && !self.gpus.clients(gpu).await.is_empty()

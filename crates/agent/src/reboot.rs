@@ -77,10 +77,12 @@ impl Reboot {
         }
         // A later GPU forgets its mode at boot, so a reboot would only lose more.
         let can_help = |gpu: &&Gpu| {
-            let is_pending = gpu.mig.as_ref().is_some_and(|mig| mig.pending != mig.current);
             let still_wanted = matches!(intent.role(&gpu.uuid), Role::Mig(_))
                 != (gpu.mode() == gpuwright_model::MigMode::On);
-            waiting.contains(&gpu.uuid) && gpu.resets_to_change_mode() && is_pending && still_wanted
+            waiting.contains(&gpu.uuid)
+                && gpu.resets_to_change_mode()
+                && gpu.has_pending_mode()
+                && still_wanted
         };
         self.due = inventory
             .gpus

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use gpuwright_model::{GpuUuid, MigMode, MpsDaemons, PluginSettings, Role, Slot};
+use gpuwright_model::{Gpu, GpuUuid, MigMode, MpsDaemons, PluginSettings, Role, Slot};
 use serde::{Deserialize, Serialize};
 
 use crate::health::HealthRecord;
@@ -56,6 +56,26 @@ pub(crate) struct Saved {
     /// The resources of ours that do not have a usual name. Written before the Node counts them.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub names: BTreeSet<gpuwright_model::ResourceName>,
+    /// The GPUs whose pending MIG mode is ours to take back. Written before the mode is set.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub pending_modes: BTreeSet<GpuUuid>,
+    /// The GPUs that are to get persistence mode back. Written before it is turned off.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub persistent: BTreeSet<GpuUuid>,
+}
+
+impl Saved {
+    /// For a mode change that takes a reset, and so may stay pending or need persistence mode off.
+    pub fn note_mode_change(&mut self, gpu: &Gpu) {
+        self.pending_modes.insert(gpu.uuid.clone());
+        self.note_persistence(gpu);
+    }
+
+    pub fn note_persistence(&mut self, gpu: &Gpu) {
+        if gpu.persistence == Some(true) {
+            self.persistent.insert(gpu.uuid.clone());
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuwright_api::Reason;
-use gpuwright_machine::{Bystanders, Code, DriverError, Failure, Gpus, Job, Lock, Obstacle, carry_out};
+use gpuwright_machine::{
+    Bystanders, Code, DriverError, Failure, Gpus, Job, Lock, Obstacle, Progress, carry_out,
+};
 use tokio::sync::watch;
 
 use crate::clients::{Clients, ClientsError};
@@ -44,6 +46,7 @@ pub(crate) async fn work(
     clients: Arc<Clients>,
     job: Job,
     superseded: watch::Receiver<bool>,
+    progress: Arc<Progress>,
 ) -> Outcome {
     let index = job.gpu.index;
     let of_clients = |error: ClientsError| Trouble {
@@ -62,9 +65,9 @@ pub(crate) async fn work(
         None => return Outcome::Abandoned,
     };
     let on_demand = OnDemand { clients: &clients, superseded, error: Mutex::default() };
-    match carry_out(gpus.as_ref(), &job, &on_demand).await {
+    match carry_out(gpus.as_ref(), &job, &on_demand, &progress).await {
         Ok(()) => Outcome::Done,
-        Err(Failure::Outdated) => Outcome::Abandoned,
+        Err(Failure::Outdated | Failure::FabricStarting) => Outcome::Abandoned,
         Err(failure) => {
             Outcome::Failed(lock(&on_demand.error).take().map_or_else(|| trouble(&job, &failure), of_clients))
         }

@@ -306,7 +306,8 @@ impl NodeStatus {
             pci_class: None,
             vgpu_host: hardware.is_vgpu.then(Default::default),
             fabric: None,
-            memory_fault: None,
+            health: Default::default(),
+            persistence: None,
             brand: None,
             pcie_root: None,
         })

@@ -44,6 +44,9 @@ pub const UNREGISTERED_TAINT: &str = "karpenter.sh/unregistered";
 /// The Node condition that says whether any GPU has a fault.
 pub const HEALTHY_CONDITION: &str = "GPUsHealthy";
 
+/// The reason of the Event that tells a pod of an Xid error which an application caused on its device.
+pub const APPLICATION_ERROR_REASON: &str = "GpuApplicationError";
+
 /// The reasons of [`HEALTHY_CONDITION`], from the mildest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HealthReason {

@@ -67,7 +67,10 @@ pub fn apply(machine: &mut Machine, annotation: &str, repeat: bool) -> Result<Ou
     for item in before.difference(&wanted).filter_map(|text| parse(text)) {
         match item {
             Item::Xid(_, gpu) => {
-                outcome.pardoned.extend(machine.gpus.get(gpu.0 as usize).map(|gpu| gpu.uuid.clone()))
+                if let Some(gpu) = machine.gpus.get_mut(gpu.0 as usize) {
+                    gpu.recovery_action = 0;
+                    outcome.pardoned.insert(gpu.uuid.clone());
+                }
             }
             Item::Lost(gpu) => {
                 machine.gpus.get_mut(gpu.0 as usize).into_iter().for_each(|gpu| gpu.lost = false)
@@ -78,7 +81,7 @@ pub fn apply(machine: &mut Machine, annotation: &str, repeat: bool) -> Result<Ou
     }
     for (item, is_new) in wanted.iter().filter_map(|text| Some((parse(text)?, !before.contains(text)))) {
         match item {
-            Item::Xid(code, gpu) if is_new || repeat => machine.xids.push(Xid { gpu, code, instance: None }),
+            Item::Xid(code, gpu) if is_new || repeat => machine.raise_xid(Xid { gpu, code, instance: None }),
             Item::Lost(gpu) => {
                 machine.gpus.get_mut(gpu.0 as usize).into_iter().for_each(|gpu| gpu.lost = true)
             }

@@ -2,7 +2,7 @@
 
 use anstyle::AnsiColor;
 use anyhow::Result;
-use gpuwright_model::{Gpu, Holds, join};
+use gpuwright_model::{Gpu, Holds, UnreadableGpu, join};
 use serde_json::{Value, json};
 
 use crate::bars::{BOLD, Scale};
@@ -23,7 +23,7 @@ pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
             "driver_version": inventory.driver_version,
             "simulated": simulated,
             "gpus": inventory.gpus.iter().map(as_json).collect::<Value>(),
-            "unreadable": inventory.unreadable,
+            "unreadable": inventory.unreadable.iter().map(unreadable_as_json).collect::<Value>(),
         }))?;
     } else {
         output::say(format_args!(
@@ -35,6 +35,10 @@ pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
     }
     inventory.unreadable.iter().for_each(|gpu| output::remark(format_args!("error: {gpu}")));
     output::fail_if(!inventory.unreadable.is_empty())
+}
+
+fn unreadable_as_json(gpu: &UnreadableGpu) -> Value {
+    json!({"index": gpu.index, "cause": gpu.cause, "lost": gpu.is_lost()})
 }
 
 fn as_json(gpu: &Gpu) -> Value {

@@ -8,7 +8,7 @@ use gpuwright_model::{
 };
 use gpuwright_planner::plan_gpu;
 
-use crate::{Call, Code, Gpus, Job, Reply, Reset, carry_out};
+use crate::{Call, Code, Depth, Gpus, Job, Progress, Reply, Reset, carry_out};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Check {
@@ -74,6 +74,11 @@ pub async fn read_only(gpus: &dyn Gpus) -> Vec<Check> {
         add(
             "it reads the same by UUID",
             again.and_then(|again| same((&again.pci_address, &again.mig), (&gpu.pci_address, &gpu.mig))),
+        );
+        let quick = gpus.read(inventory.driver_index(gpu.index), Depth::Quick).await.map_err(Unmet::from);
+        add(
+            "a quick read agrees with a full one",
+            quick.and_then(|quick| same((&quick.uuid, &quick.mig), (&gpu.uuid, &gpu.mig))),
         );
         add(
             "it has a name and NVIDIA's vendor ID",
@@ -154,8 +159,8 @@ pub async fn repartitioning(gpus: &dyn Gpus, gpu: &Gpu) -> Vec<Check> {
                     subject.refusals(profile).await,
                 );
                 add(
-                    "an instance that is made again in its place gets its UUID back",
-                    subject.uuids_return(profile).await,
+                    "destroyed instances can be made again in their places",
+                    subject.places_return(profile).await,
                 );
             }
         }
@@ -176,7 +181,7 @@ impl Subject<'_> {
             Verdict::Ready(change) => {
                 let job =
                     Job { gpu, role: role.clone(), familiar: Vec::new(), change, reset: Reset::IfNeeded };
-                carry_out(self.gpus, &job, &()).await?;
+                carry_out(self.gpus, &job, &(), &Progress::default()).await?;
                 Ok(self.gpus.gpu(self.uuid).await?)
             }
             Verdict::Unchanged | Verdict::Postponed => Ok(gpu),
@@ -245,13 +250,11 @@ impl Subject<'_> {
         Ok(())
     }
 
-    async fn uuids_return(&self, profile: &Profile) -> Outcome {
+    /// Their UUIDs may differ, since those also depend on engines that the firmware picks.
+    async fn places_return(&self, profile: &Profile) -> Outcome {
         self.empty().await?;
         let first = self.reach(&full_of(profile)).await?;
         self.empty().await?;
-        same(
-            self.reach(&Role::exactly(MigMode::On, &first.slots())).await?.mig_devices(),
-            first.mig_devices(),
-        )
+        same(self.reach(&Role::exactly(MigMode::On, &first.slots())).await?.slots(), first.slots())
     }
 }

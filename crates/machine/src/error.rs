@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use gpuwright_model::{GpuIndex, ReadFailure, UnreadableGpu};
 use serde::{Deserialize, Serialize};
 
 /// An `nvmlReturn_t` other than success.
@@ -77,6 +78,10 @@ pub enum DriverError {
     Recalled,
     #[error("the NVIDIA driver is too old: its library has no {0}; upgrade the driver")]
     TooOld(String),
+    #[error(
+        "the driver gives it no minor number, so it has no /dev/nvidiaN; that is so under WSL, which is not supported"
+    )]
+    NoMinorNumber,
     #[error("{doing} failed with {code}")]
     Refused { doing: String, code: Code },
     #[error("{doing} got no answer from the driver within {after:?}; look for NVRM lines in the kernel log")]
@@ -97,16 +102,18 @@ impl DriverError {
             _ => None,
         }
     }
-}
 
-/// What a GPU's memory counters mean.
-pub fn memory_fault(remap_is_pending: bool, remap_failed: bool, uncorrected_errors: u64) -> Option<String> {
-    let faults = [
-        (remap_failed, "a memory row could not be remapped; the GPU needs service"),
-        (remap_is_pending, "a memory row waits to be remapped; reset the GPU"),
-        (uncorrected_errors > 0, "it has had uncorrectable ECC errors; reset the GPU"),
-    ];
-    faults.into_iter().find(|(applies, _)| *applies).map(|(_, text)| text.to_owned())
+    /// This error as the outcome of reading one GPU.
+    pub fn unreadable(&self, index: GpuIndex) -> UnreadableGpu {
+        let failure = match self {
+            Self::TimedOut { .. } => ReadFailure::Hung,
+            Self::NoMinorNumber => ReadFailure::Unsupported,
+            Self::Refused { code: Code::GPU_IS_LOST, .. } => ReadFailure::Lost,
+            Self::Refused { code: Code::NO_PERMISSION | Code::OPERATING_SYSTEM, .. } => ReadFailure::Denied,
+            _ => ReadFailure::Failed,
+        };
+        UnreadableGpu { index, address: None, failure, cause: self.to_string() }
+    }
 }
 
 /// Gives up on a call to the driver after `deadline`.

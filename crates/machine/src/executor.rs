@@ -5,9 +5,9 @@ use std::fmt;
 
 use async_trait::async_trait;
 use gpuwright_model::{Change, Gpu, Holds, Layout, MigMode, Refusal, Role, Slot, Step, Verdict, join};
-use gpuwright_planner::{blockers, plan_gpu};
+use gpuwright_planner::{blockers, plan_gpu, waits_for_fabric};
 
-use crate::{Call, Code, DriverError, Gpus, Reply};
+use crate::{Call, Code, DriverError, Gpus, Progress, Reply};
 
 /// A change, with what it was planned from.
 #[derive(Clone, Debug)]
@@ -44,6 +44,10 @@ pub enum Failure {
     /// Nothing was touched. Plan again.
     #[error("the GPU changed, or came into use, after the change was planned")]
     Outdated,
+    #[error(
+        "it is still joining its NVLink fabric, which a MIG instance would interrupt; check the fabric manager"
+    )]
+    FabricStarting,
     /// Known only once MIG was on.
     #[error("{0}; {1}")]
     Refused(Refusal, Aftermath),
@@ -105,6 +109,7 @@ impl fmt::Display for Aftermath {
 
 /// Why the steps stopped.
 enum Halt {
+    FabricStarting,
     Refused(Refusal),
     ModePending(MigMode, Obstacle),
     Driver(DriverError),
@@ -119,15 +124,22 @@ impl From<DriverError> for Halt {
 /// Gives a GPU its role, and reads it back. The caller holds the [`Lock`](crate::Lock).
 ///
 /// Whatever fails, only the devices in `job.change.destroy`, and ones made here, are ever destroyed.
-pub async fn carry_out(gpus: &dyn Gpus, job: &Job, bystanders: &dyn Bystanders) -> Result<(), Failure> {
-    let before =
-        gpus.gpu(&job.gpu.uuid).await.map_err(|error| Failure::Driver(error, Aftermath::AsBefore))?;
+pub async fn carry_out(
+    gpus: &dyn Gpus,
+    job: &Job,
+    bystanders: &dyn Bystanders,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let executor = Executor { gpus, job, bystanders, progress };
+    let before = executor.look().await.map_err(|error| Failure::Driver(error, Aftermath::AsBefore))?;
     if before.mig != job.gpu.mig
         || !blockers(&before, &job.change, &Holds::of_processes([&before])).is_empty()
     {
         return Err(Failure::Outdated);
     }
-    let executor = Executor { gpus, job, bystanders };
+    if waits_for_fabric(&before, &job.change) {
+        return Err(Failure::FabricStarting);
+    }
     let mut result = executor.attempt(&before, &job.change).await;
     if let Err(Halt::Driver(error)) = &result {
         tracing::warn!("GPU {}: {error}; looking again", before.index);
@@ -137,11 +149,16 @@ pub async fn carry_out(gpus: &dyn Gpus, job: &Job, bystanders: &dyn Bystanders) 
         result = executor.resume().await;
     }
     let Err(halt) = result else { return Ok(()) };
-    let aftermath = executor.restore(&before, &halt).await;
+    // A pending mode stays, so that the next reset or reboot completes it.
+    let restore = executor.restore(&before, matches!(halt, Halt::ModePending(..)));
     Err(match halt {
-        Halt::Refused(refusal) => Failure::Refused(refusal, aftermath),
-        Halt::ModePending(mode, obstacle) => Failure::ModePending { mode, obstacle, aftermath },
-        Halt::Driver(error) => Failure::Driver(error, aftermath),
+        // The new mode stays too: going back would reset the GPU again, and its fabric would start over.
+        Halt::FabricStarting => Failure::FabricStarting,
+        Halt::Refused(refusal) => Failure::Refused(refusal, restore.await),
+        Halt::ModePending(mode, obstacle) => {
+            Failure::ModePending { mode, obstacle, aftermath: restore.await }
+        }
+        Halt::Driver(error) => Failure::Driver(error, restore.await),
     })
 }
 
@@ -149,16 +166,17 @@ struct Executor<'a> {
     gpus: &'a dyn Gpus,
     job: &'a Job,
     bystanders: &'a dyn Bystanders,
+    progress: &'a Progress,
 }
 
 impl Executor<'_> {
     async fn look(&self) -> Result<Gpu, DriverError> {
-        self.gpus.gpu(&self.job.gpu.uuid).await
+        self.progress.watch(None, self.gpus.gpu(&self.job.gpu.uuid)).await
     }
 
     async fn call(&self, call: Call) -> Result<Reply, DriverError> {
         tracing::debug!("GPU {}: {call}", self.job.gpu.index);
-        self.gpus.perform(&self.job.gpu.uuid, call).await
+        self.progress.watch(Some(call), self.gpus.perform(&self.job.gpu.uuid, call)).await
     }
 
     /// The change from `gpu` to `role`, or `None` if it is there.
@@ -218,7 +236,10 @@ impl Executor<'_> {
         for step in &change.steps {
             let call = match *step {
                 Step::SetMode(mode) => {
-                    self.set_mode(mode).await?;
+                    // A reset makes the GPU join its fabric again.
+                    if waits_for_fabric(&self.set_mode(gpu, mode).await?, change) {
+                        return Err(Halt::FabricStarting);
+                    }
                     continue;
                 }
                 Step::DestroyCompute { instance, compute } => Call::DestroyCompute { instance, compute },
@@ -238,23 +259,48 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Judges by the mode that is read back, since the call succeeds even when it leaves the mode pending.
-    async fn set_mode(&self, mode: MigMode) -> Result<(), Halt> {
-        let mut reply = self.call(Call::SetMode(mode)).await?;
+    /// Returns the GPU as it is afterwards. Persistence mode is left as it was.
+    async fn set_mode(&self, gpu: &Gpu, mode: MigMode) -> Result<Gpu, Halt> {
+        let reply = self.call(Call::SetMode(mode)).await?;
+        let is_blocked = reply == Reply::NotActivated(Code::IN_USE) && self.job.reset == Reset::IfNeeded;
+        if !is_blocked || gpu.persistence != Some(true) {
+            return self.activate_mode(mode, reply).await;
+        }
+        // The persistence daemon keeps the GPU open.
+        self.set_persistence(false).await;
+        let activated = match self.call(Call::SetMode(mode)).await {
+            Ok(reply) => self.activate_mode(mode, reply).await,
+            Err(error) => Err(error.into()),
+        };
+        self.set_persistence(true).await;
+        activated
+    }
+
+    /// A failure is only logged. If persistence mode stays on and blocks the reset, the daemon is named as a client.
+    async fn set_persistence(&self, on: bool) {
+        if let Err(error) = self.call(Call::SetPersistence(on)).await {
+            tracing::warn!("GPU {}: {error}", self.job.gpu.index);
+        }
+    }
+
+    /// Judges by the mode that is read back, since setting it succeeds even when it stays pending.
+    async fn activate_mode(&self, mode: MigMode, mut reply: Reply) -> Result<Gpu, Halt> {
         if reply == Reply::NotActivated(Code::IN_USE) && self.job.reset == Reset::IfNeeded {
             self.bystanders.make_way().await;
             reply = self.call(Call::SetMode(mode)).await?;
         }
         let gpu = self.look().await?;
         if gpu.mode() == mode {
-            return Ok(());
+            return Ok(gpu);
         }
         if self.job.reset == Reset::Never {
             return Err(Halt::ModePending(mode, Obstacle::ResetSkipped));
         }
         let obstacle = match self.call(Call::Reset).await {
-            Ok(_) if self.look().await?.mode() == mode => return Ok(()),
-            Ok(_) => Obstacle::NeedsReboot,
+            Ok(_) => match self.look().await? {
+                gpu if gpu.mode() == mode => return Ok(gpu),
+                _ => Obstacle::NeedsReboot,
+            },
             Err(error) => match (reply, error.code()) {
                 (Reply::NotActivated(Code::RESET_REQUIRED), _) | (_, Some(Code::NOT_SUPPORTED)) => {
                     Obstacle::NeedsReboot
@@ -268,10 +314,8 @@ impl Executor<'_> {
         Err(Halt::ModePending(mode, obstacle))
     }
 
-    async fn restore(&self, before: &Gpu, halt: &Halt) -> Aftermath {
+    async fn restore(&self, before: &Gpu, keeps_pending: bool) -> Aftermath {
         let role = Role::exactly(before.mode(), &before.slots());
-        // A pending mode stays, so that the next reset or reboot completes it.
-        let keeps_pending = matches!(halt, Halt::ModePending(..));
         let undo = async || {
             let gpu = self.look().await?;
             if let Some(mut change) = self.plan(&gpu, &role)? {

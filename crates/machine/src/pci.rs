@@ -121,7 +121,7 @@ impl Sysfs {
             functions: addresses.iter().filter_map(|address| self.function(address, iommufd)).collect(),
             iommufd,
             egm: names(&class).into_iter().filter_map(egm).collect(),
-            stand_in: None,
+            ..Bus::default()
         })
     }
 

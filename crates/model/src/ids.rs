@@ -78,7 +78,7 @@ text! {
 text! {
     /// What the kubelet hands to a pod: the UUID of a GPU or of a MIG device, or for a VM a PCI address or a number.
     ///
-    /// A MIG UUID follows from the instance IDs, so a destroyed one can return, even with another profile.
+    /// A MIG device that is made again in the same place may get its earlier UUID, even with another profile, or a new one.
     DeviceId
 }
 text! {

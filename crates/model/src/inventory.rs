@@ -6,51 +6,24 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bus, ComputeId, ComputeProfileIndex, ComputeSlot, DeviceId, GpuIndex, GpuUuid, InstanceId, Layout, Minor,
-    PciAddress, PciId, Placement, Profile, ProfileName, Slot,
+    ComputeId, ComputeProfileIndex, ComputeSlot, DeviceId, GpuIndex, GpuUuid, HealthReading, InstanceId,
+    Layout, Minor, PciAddress, PciId, Placement, Profile, ProfileName, Slot,
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Inventory {
     pub driver_version: String,
     /// The newest CUDA release that the driver runs.
     pub cuda_version: Option<(u32, u32)>,
     pub gpus: Vec<Gpu>,
     pub links: Vec<Link>,
-    /// GPUs that the driver counts but could not describe. They keep their place in the numbering.
+    /// GPUs that could not be read, or have gone missing. They keep their place in the numbering.
     pub unreadable: Vec<UnreadableGpu>,
     /// The driver's own numbers, where they differ.
-    #[serde(skip)]
     pub driver_indices: BTreeMap<GpuIndex, GpuIndex>,
 }
 
 impl Inventory {
-    /// The driver numbers only the GPUs that it has. This counts every card on the bus, as people and files do.
-    pub fn numbered_by(mut self, bus: &Bus) -> Self {
-        let cards = bus.cards();
-        let is_read = |address: &PciAddress| self.gpus.iter().any(|gpu| gpu.pci_address == *address);
-        let owned = cards.iter().filter(|card| {
-            card.main.is_gpu()
-                && (card.main.driver.as_deref() == Some("nvidia") || is_read(&card.main.address))
-        });
-        let mut numbers: BTreeMap<GpuIndex, GpuIndex> =
-            (0..).map(GpuIndex).zip(owned.map(|card| card.index)).collect();
-        for gpu in &self.gpus {
-            // A bus that lacks one is not this driver's.
-            let Some(card) = cards.iter().find(|card| card.main.address == gpu.pci_address) else {
-                return self;
-            };
-            numbers.insert(gpu.index, card.index);
-        }
-        numbers.retain(|driver, ours| driver != ours);
-        let links = self.links.iter_mut().flat_map(|link| &mut link.gpus);
-        let unreadable = self.unreadable.iter_mut().map(|gpu| &mut gpu.index);
-        for index in self.gpus.iter_mut().map(|gpu| &mut gpu.index).chain(unreadable).chain(links) {
-            *index = *numbers.get(index).unwrap_or(index);
-        }
-        Self { driver_indices: numbers.into_iter().map(|(driver, ours)| (ours, driver)).collect(), ..self }
-    }
-
     pub fn driver_index(&self, index: GpuIndex) -> GpuIndex {
         self.driver_indices.get(&index).copied().unwrap_or(index)
     }
@@ -60,12 +33,53 @@ impl Inventory {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UnreadableGpu {
     pub index: GpuIndex,
+    /// The driver does not give it, so it is known only from the bus or an earlier read.
+    pub address: Option<PciAddress>,
+    pub failure: ReadFailure,
     pub cause: String,
-    /// It has fallen off the bus, as opposed to a query that failed this once.
-    pub lost: bool,
+}
+
+impl UnreadableGpu {
+    pub fn is_lost(&self) -> bool {
+        self.failure == ReadFailure::Lost
+    }
+}
+
+/// Why there is no reading of a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReadFailure {
+    /// It was left out on purpose: it is cordoned, being changed, or bound to VFIO.
+    Skipped,
+    /// The read is slow, and may still succeed.
+    Pending,
+    Failed,
+    /// This process lacks the privileges.
+    Denied,
+    /// gpuwright does not support the platform.
+    Unsupported,
+    /// A call has gone unanswered for too long.
+    Hung,
+    /// It has fallen off the bus.
+    Lost,
+}
+
+impl ReadFailure {
+    pub fn is_error(self) -> bool {
+        !matches!(self, Self::Skipped | Self::Pending)
+    }
+
+    /// What a person can do about it.
+    pub fn fix(self) -> &'static str {
+        match self {
+            Self::Skipped | Self::Pending => "try again",
+            Self::Denied => "run as root, in a privileged container if in a pod",
+            Self::Unsupported => "use NVIDIA's device plugin on this node",
+            Self::Failed | Self::Hung | Self::Lost => "read the kernel's log for Xids, and reboot",
+        }
+    }
 }
 
 impl fmt::Display for UnreadableGpu {
@@ -84,7 +98,7 @@ pub struct Gpu {
     pub pci_subsystem: PciId,
     pub minor: Minor,
     pub numa_node: Option<u32>,
-    /// `None` where memory is shared with the CPU.
+    /// `None` where memory is shared with the CPU, or this process may not ask.
     pub memory_mib: Option<u64>,
     pub compute_capability: (u32, u32),
     pub vbios: Option<String>,
@@ -96,8 +110,9 @@ pub struct Gpu {
     pub vgpu_host: Option<(String, String)>,
     /// `None` for a GPU that is in no NVLink fabric.
     pub fabric: Option<Fabric>,
-    /// A fault that the GPU's own counters show, with what to do about it.
-    pub memory_fault: Option<String>,
+    pub health: HealthReading,
+    /// Whether persistence mode is on, if the driver says.
+    pub persistence: Option<bool>,
     /// An `NVML_BRAND_*` constant.
     pub brand: Option<u32>,
     /// Such as `pci0000:16`.
@@ -121,15 +136,6 @@ pub struct Link {
     pub nvlinks: u32,
 }
 
-/// An error that the driver reports as an event.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Xid {
-    pub gpu: GpuUuid,
-    pub code: u32,
-    /// `None` if it strikes the whole GPU.
-    pub instance: Option<(InstanceId, ComputeId)>,
-}
-
 impl Gpu {
     /// The card that drives a DGX Station's screen, which is not for pods.
     pub fn is_display(&self) -> bool {
@@ -139,6 +145,11 @@ impl Gpu {
     /// The mode in effect. It is off on a GPU that has no MIG.
     pub fn mode(&self) -> MigMode {
         self.mig.as_ref().map_or(MigMode::Off, |mig| mig.current)
+    }
+
+    /// Whether the next reset or reboot changes the MIG mode.
+    pub fn has_pending_mode(&self) -> bool {
+        self.mig.as_ref().is_some_and(|mig| mig.pending != mig.current)
     }
 
     pub fn profiles(&self) -> &[Profile] {

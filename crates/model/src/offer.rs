@@ -77,10 +77,16 @@ impl OfferedDevice {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "the MIG strategy \"single\" needs one kind of device on every GPU, but this node has {kinds}; \
-     use the strategy \"mixed\" or a uniform layout"
-)]
-pub struct StrategyMismatch {
-    pub kinds: String,
+pub enum StrategyMismatch {
+    #[error(
+        "the MIG strategy \"single\" needs one kind of device on every GPU, but this node has {kinds}; \
+         use the strategy \"mixed\" or a uniform layout"
+    )]
+    NotUniform { kinds: String },
+    #[error(
+        "the MIG strategy \"none\" offers only whole GPUs, and CUDA cannot use GPU {} whole with MIG on; \
+         use the strategy \"mixed\" or \"single\", or the MIG config all-disabled",
+        crate::join(.gpus)
+    )]
+    MigWithoutStrategy { gpus: Vec<GpuIndex> },
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{GpuIndex, GpuUuid, Inventory, PciAddress, PciId};
+use crate::{GpuIndex, GpuUuid, Inventory, PciAddress, PciId, UnreadableGpu};
 
 pub const NVIDIA_VENDOR: u32 = 0x10de;
 
@@ -19,6 +19,8 @@ pub struct Bus {
     pub egm: BTreeMap<u32, BTreeSet<PciAddress>>,
     /// On a simulated bus, the host's device node that pods get under each VFIO node's name.
     pub stand_in: Option<PathBuf>,
+    /// The indices of the GPUs that have left the bus. No card takes one of these.
+    pub vacant_indices: BTreeSet<GpuIndex>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +55,10 @@ impl PciFunction {
 
     pub fn is_bridge(&self) -> bool {
         self.class >> 8 == 0x0604
+    }
+
+    pub fn has_nvidia_driver(&self) -> bool {
+        self.driver.as_deref() == Some("nvidia")
     }
 
     /// Variant drivers are named like `nvgrace_gpu_vfio_pci`.
@@ -99,6 +105,13 @@ impl Bus {
         self.functions.iter().find(|function| function.address == *address)
     }
 
+    /// Makes [`cards`](Self::cards) agree with an inventory that has been numbered by this bus.
+    pub fn keep_indices_of_lost_gpus(&mut self, inventory: &Inventory) {
+        let is_off_bus =
+            |gpu: &&UnreadableGpu| gpu.address.as_ref().is_none_or(|at| self.function(at).is_none());
+        self.vacant_indices = inventory.unreadable.iter().filter(is_off_bus).map(|gpu| gpu.index).collect();
+    }
+
     pub fn cards(&self) -> Vec<Card> {
         let card = |(index, main): (u32, &PciFunction)| {
             let is_companion = |other: &&PciFunction| {
@@ -113,6 +126,7 @@ impl Bus {
             }
         };
         (0..)
+            .filter(|index| !self.vacant_indices.contains(&GpuIndex(*index)))
             .zip(self.gpus().chain(self.functions.iter().filter(|function| function.is_switch())))
             .map(card)
             .collect()
@@ -156,6 +170,17 @@ impl Seat {
             address: main.address,
         });
         let mut all: Vec<_> = read.chain(others).collect();
+        for gpu in &inventory.unreadable {
+            if let Some(address) = &gpu.address
+                && all.iter().all(|seat| seat.address != *address)
+            {
+                all.push(Self {
+                    index: gpu.index,
+                    address: address.clone(),
+                    identity: earlier.get(address).cloned(),
+                });
+            }
+        }
         all.sort_by_key(|seat| seat.index);
         all
     }

@@ -7,6 +7,7 @@ mod feasible;
 mod fit;
 mod geometry;
 mod handover;
+mod health;
 mod labels;
 mod links;
 mod offer;
@@ -20,16 +21,17 @@ mod steps;
 mod topology;
 
 use gpuwright_model::{
-    Blocker, Change, DeviceId, Gpu, GpuPlan, Holds, Intent, Inventory, MigMode, MigWish, Plan, Preset,
-    Refusal, Role, Slot, Verdict,
+    Blocker, Change, DeviceId, Fabric, Gpu, GpuPlan, Holds, Intent, Inventory, MigMode, MigWish, Plan,
+    Preset, Refusal, Role, Slot, Verdict,
 };
 
 pub use cdi::{cdi_file, claim_cdi_device, claim_cdi_file};
 pub use diagnosis::withheld_mig;
 pub use feasible::{Obstacles, obstacles};
 pub use handover::Handover;
+pub use health::{ReportedFault, XidAction, reported_faults};
 pub use labels::{TIMESTAMP_LABEL, is_feature_label, labels};
-pub use offer::{offer, resources_after};
+pub use offer::{mig_without_strategy, offer, resources_after};
 pub use passthrough::{CardRefusal, Passages, passthrough_names, rebindings, vm_resources};
 pub use preferred::{Choice, preferred};
 pub use runtime::{RuntimeObstacle, cdi_obstacle, runtime_obstacle, strategy_beside_envvar};
@@ -99,6 +101,13 @@ fn disturbs_whole_gpu(gpu: &Gpu, change: &Change) -> bool {
 pub fn disturbed(gpu: &Gpu, change: &Change) -> Vec<DeviceId> {
     let whole = disturbs_whole_gpu(gpu, change).then(|| gpu.uuid.device());
     whole.into_iter().chain(change.destroy.iter().filter_map(|part| part.uuid.clone())).collect()
+}
+
+/// Whether a change must wait until the GPU has joined its NVLink fabric. The first instance suspends the driver's
+/// attempt to join, and only destroying the last instance resumes it. So a change that leaves none may go ahead.
+pub fn waits_for_fabric(gpu: &Gpu, change: &Change) -> bool {
+    let leaves_instances = change.provisional || !change.target.is_empty();
+    gpu.fabric == Some(Fabric::Starting) && leaves_instances
 }
 
 /// Who stands in the way of a change.

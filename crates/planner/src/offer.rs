@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use gpuwright_model::{
-    Change, DeviceId, Gpu, Holds, Inventory, MigMode, MigStrategy, Offer, OfferedDevice, Outlet, Plan,
-    ProfileName, ResourceName, Scheme, Share, StrategyMismatch, Verdict, join,
+    Change, DeviceId, Gpu, GpuIndex, Holds, Inventory, MigMode, MigStrategy, Offer, OfferedDevice, Outlet,
+    Plan, ProfileName, ResourceName, Scheme, Share, StrategyMismatch, Verdict, join,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,7 +68,7 @@ impl Naming {
     fn mismatch(&self) -> Option<StrategyMismatch> {
         let mixed = self.strategy == MigStrategy::Single
             && (self.kinds.len() > 1 || self.kinds.contains(&Kind::Empty));
-        mixed.then(|| StrategyMismatch { kinds: join(&self.kinds) })
+        mixed.then(|| StrategyMismatch::NotUniform { kinds: join(&self.kinds) })
     }
 
     fn allows(&self, kind: &Kind) -> bool {
@@ -81,6 +81,15 @@ impl Naming {
             _ => ResourceName::gpu(),
         }
     }
+}
+
+/// The GPUs that would have MIG on after the plan, under a strategy that offers no MIG devices.
+pub fn mig_without_strategy(inventory: &Inventory, plan: &Plan, strategy: MigStrategy) -> Vec<GpuIndex> {
+    if strategy != MigStrategy::None {
+        return Vec::new();
+    }
+    let mode_after = |gpu: &Gpu| plan.verdict(&gpu.uuid).change().map_or(gpu.mode(), |change| change.mode);
+    inventory.gpus.iter().filter(|gpu| mode_after(gpu) == MigMode::On).map(|gpu| gpu.index).collect()
 }
 
 /// The devices that exist, by resource, with those marked that the plan takes away.

@@ -55,6 +55,7 @@ macro_rules! arguments {
 
 arguments! {
     [] u32 => u32, std::convert::identity;
+    [] i32 => i32, std::convert::identity;
     [] u64 => u64, std::convert::identity;
     [T] *mut T => Pointer<T>, Pointer;
     [T] *const T => Pointer<T>, |pointer: *const T| Pointer(pointer.cast_mut());
@@ -91,6 +92,11 @@ impl<T: Copy> Pointer<T> {
             unsafe { self.checked()?.0.add(position).write_unaligned(*value) };
         }
         Ok(())
+    }
+
+    /// For an array that the caller has said is longer than `position`.
+    pub fn element(self, position: usize) -> Result<Self> {
+        Ok(Self(self.checked()?.0.wrapping_add(position)))
     }
 
     /// For a struct whose `version` field has named another type, or to read that field.
@@ -140,6 +146,16 @@ pub fn own_path() -> Option<PathBuf> {
     // SAFETY: `Info` has the layout of `Dl_info`.
     let found = unsafe { dladdr(own_path as *const (), &raw mut info) } != 0;
     Pointer(info.file.cast_mut()).text().ok().filter(|_| found).map(PathBuf::from)
+}
+
+/// Whether the dynamic loader finds the driver's CUDA library, as the real NVML needs it to.
+pub fn can_load_cuda() -> bool {
+    const RTLD_LAZY: i32 = 1;
+    unsafe extern "C" {
+        fn dlopen(name: *const c_char, flags: i32) -> *mut ();
+    }
+    // SAFETY: the name is a C string. The library stays loaded, and nothing in it is called.
+    !unsafe { dlopen(c"libcuda.so.1".as_ptr(), RTLD_LAZY) }.is_null()
 }
 
 #[unsafe(no_mangle)]

@@ -9,7 +9,7 @@ use nvml_wrapper_sys::bindings as sys;
 
 use crate::abi::{Pointer, Result, field, version};
 use crate::handle::{Kind, Place};
-use crate::session::{gpu, machine};
+use crate::session::{self, gpu, machine};
 
 type Device = Pointer<sys::nvmlDevice_st>;
 
@@ -198,17 +198,30 @@ exports! {
     }
 
     fn nvmlDeviceGetGpuFabricInfo(device: sys::nvmlDevice_t, info: *mut sys::nvmlGpuFabricInfo_t) {
-        info.put(fabric(gpu(device.gpu()?, |gpu| gpu.fabric.clone().ok_or(Code::NOT_SUPPORTED))?))
+        info.put(fabric(gpu(device.gpu()?, |gpu| gpu.fabric_state().ok_or(Code::NOT_SUPPORTED))?))
     }
 
-    fn nvmlDeviceGetTotalEccErrors(device: sys::nvmlDevice_t, kind: u32, _since: u32, count: *mut u64) {
-        let is_uncorrected = kind == sys::nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED;
-        gpu(device.gpu()?, |gpu| count.put(if is_uncorrected { gpu.ecc_errors } else { 0 }))
+    fn nvmlDeviceGetGpuFabricInfoV(device: sys::nvmlDevice_t, info: *mut sys::nvmlGpuFabricInfoV_t) {
+        let version = info.cast::<u32>().get()?;
+        let sys::nvmlGpuFabricInfo_t { clusterUuid, status, cliqueId, state } =
+            fabric(gpu(device.gpu()?, |gpu| gpu.fabric_state().ok_or(Code::NOT_SUPPORTED))?);
+        if version == self::version::<sys::nvmlGpuFabricInfo_v2_t>(2) {
+            info.cast().put(sys::nvmlGpuFabricInfo_v2_t { version, clusterUuid, status, cliqueId, state, healthMask: 0 })
+        } else if version == self::version::<sys::nvmlGpuFabricInfo_v3_t>(3) {
+            info.cast().put(sys::nvmlGpuFabricInfo_v3_t { version, clusterUuid, status, cliqueId, state, healthMask: 0, healthSummary: 0 })
+        } else {
+            Err(Code::ARGUMENT_VERSION_MISMATCH)
+        }
     }
 
-    fn nvmlDeviceGetRemappedRows(device: sys::nvmlDevice_t, corrected: *mut u32, uncorrected: *mut u32, pending: *mut u32, failed: *mut u32) {
-        [corrected, uncorrected, pending].into_iter().try_for_each(|count| count.put(0))?;
-        gpu(device.gpu()?, |gpu| failed.put(gpu.row_remap_failed.into()))
+    fn nvmlDeviceGetPersistenceMode(device: sys::nvmlDevice_t, mode: *mut u32) {
+        gpu(device.gpu()?, |gpu| mode.put(gpu.persistent.into()))
+    }
+
+    fn nvmlDeviceSetPersistenceMode(device: sys::nvmlDevice_t, mode: u32) {
+        let index = device.gpu()?;
+        session::require_host()?;
+        session::edit(|machine| machine.gpu_mut(index).map(|gpu| gpu.persistent = mode != 0))
     }
 
     fn nvmlDeviceIsMigDeviceHandle(device: sys::nvmlDevice_t, answer: *mut u32) {

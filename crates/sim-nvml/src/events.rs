@@ -1,11 +1,11 @@
-//! Event sets, through which health checks hear of Xid errors.
+//! Event sets, through which programs hear of Xid errors and of changes to the MIG instances.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use gpuwright_machine::Code;
-use gpuwright_model::GpuIndex;
+use gpuwright_model::{GpuIndex, Instance};
 use nvml_wrapper_sys::bindings as sys;
 
 use crate::abi::{Pointer, Result};
@@ -13,21 +13,33 @@ use crate::handle::{Kind, Place};
 use crate::session::{gpu, machine};
 
 const XID: u64 = sys::nvmlEventTypeXidCriticalError as u64;
+const MIG_CHANGE: u64 = sys::nvmlEventMigConfigChange as u64;
 const SUPPORTED: u64 =
-    XID | (sys::nvmlEventTypeSingleBitEccError | sys::nvmlEventTypeDoubleBitEccError) as u64;
+    XID | MIG_CHANGE | (sys::nvmlEventTypeSingleBitEccError | sys::nvmlEventTypeDoubleBitEccError) as u64;
 /// As many as a handle can number.
-const MOST_SETS: u32 = 4096;
+const MAX_SETS: u32 = 4096;
+const POLL_PERIOD: Duration = Duration::from_millis(100);
 
+#[derive(Default)]
 struct EventSet {
-    gpus: BTreeSet<GpuIndex>,
-    /// How many of the machine's Xids are behind it.
+    /// The GPUs that are registered for Xids, each with the number of the machine's Xids at that time.
+    first_xids: BTreeMap<GpuIndex, usize>,
+    /// How many of the machine's Xids have been looked at.
     seen: usize,
+    /// The GPUs that are registered for MIG changes, each with its instances at the last event.
+    instances: BTreeMap<GpuIndex, Vec<Instance>>,
+    gpus: BTreeSet<GpuIndex>,
 }
 
-static SETS: Mutex<std::collections::BTreeMap<u32, EventSet>> = Mutex::new(std::collections::BTreeMap::new());
+static SETS: Mutex<BTreeMap<u32, EventSet>> = Mutex::new(BTreeMap::new());
 
-fn sets<T>(act: impl FnOnce(&mut std::collections::BTreeMap<u32, EventSet>) -> Result<T>) -> Result<T> {
+fn sets<T>(act: impl FnOnce(&mut BTreeMap<u32, EventSet>) -> T) -> T {
     act(&mut SETS.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Whether an event set of this process has the GPU open.
+pub fn is_registered(index: GpuIndex) -> bool {
+    sets(|sets| sets.values().any(|set| set.gpus.contains(&index)))
 }
 
 /// A set's number stands where a GPU's index does in other handles.
@@ -39,13 +51,27 @@ fn next(set: &mut EventSet) -> Result<Option<sys::nvmlEventData_t>> {
     machine(|machine| {
         while let Some(xid) = machine.xids.get(set.seen) {
             set.seen += 1;
-            if set.gpus.contains(&xid.gpu) {
+            if set.first_xids.get(&xid.gpu).is_some_and(|first| set.seen > *first) {
                 return Ok(Some(sys::nvmlEventData_t {
                     device: Place::of(xid.gpu).handle(Kind::Gpu),
                     eventType: XID,
                     eventData: xid.code.into(),
                     gpuInstanceId: xid.instance.map_or(u32::MAX, |(instance, _)| instance.0),
                     computeInstanceId: xid.instance.map_or(u32::MAX, |(_, compute)| compute.0),
+                }));
+            }
+        }
+        for (index, earlier) in &mut set.instances {
+            if let Ok(gpu) = machine.gpu(*index)
+                && gpu.instances != *earlier
+            {
+                earlier.clone_from(&gpu.instances);
+                return Ok(Some(sys::nvmlEventData_t {
+                    device: Place::of(*index).handle(Kind::Gpu),
+                    eventType: MIG_CHANGE,
+                    eventData: 0,
+                    gpuInstanceId: u32::MAX,
+                    computeInstanceId: u32::MAX,
                 }));
             }
         }
@@ -57,8 +83,8 @@ exports! {
     fn nvmlEventSetCreate(out: *mut sys::nvmlEventSet_t) {
         let (out, seen) = (out.checked()?, machine(|machine| Ok(machine.xids.len()))?);
         sets(|sets| {
-            let number = (0..MOST_SETS).find(|number| !sets.contains_key(number)).ok_or(Code::INSUFFICIENT_RESOURCES)?;
-            sets.insert(number, EventSet { gpus: BTreeSet::new(), seen });
+            let number = (0..MAX_SETS).find(|number| !sets.contains_key(number)).ok_or(Code::INSUFFICIENT_RESOURCES)?;
+            sets.insert(number, EventSet { seen, ..EventSet::default() });
             out.put(Place::of(GpuIndex(number)).handle(Kind::EventSet))
         })
     }
@@ -73,9 +99,20 @@ exports! {
 
     fn nvmlDeviceRegisterEvents(device: sys::nvmlDevice_t, types: u64, set: sys::nvmlEventSet_t) {
         let index = device.gpu()?;
-        gpu(index, |_| if types & !SUPPORTED == 0 { Ok(()) } else { Err(Code::NOT_SUPPORTED) })?;
+        let instances = gpu(index, |gpu| Ok(gpu.instances.clone()))?;
+        let xid_count = machine(|machine| Ok(machine.xids.len()))?;
+        if types & !SUPPORTED != 0 {
+            return Err(Code::NOT_SUPPORTED);
+        }
         sets(|sets| {
-            sets.get_mut(&number(set)?).ok_or(Code::INVALID_ARGUMENT)?.gpus.extend((types & XID != 0).then_some(index));
+            let set = sets.get_mut(&number(set)?).ok_or(Code::INVALID_ARGUMENT)?;
+            set.gpus.insert(index);
+            if types & XID != 0 {
+                set.first_xids.entry(index).or_insert(xid_count);
+            }
+            if types & MIG_CHANGE != 0 {
+                set.instances.insert(index, instances);
+            }
             Ok(())
         })
     }
@@ -87,7 +124,7 @@ exports! {
                 return out.put(event);
             }
             let left = deadline.checked_duration_since(Instant::now()).ok_or(Code::TIMEOUT)?;
-            std::thread::sleep(left.min(Duration::from_millis(50)));
+            std::thread::sleep(left.min(POLL_PERIOD));
         }
     }
 }

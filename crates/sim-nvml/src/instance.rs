@@ -106,7 +106,8 @@ exports! {
         let (index, activation) = (device.gpu()?, activation.checked()?);
         let mode = *[MigMode::Off, MigMode::On].get(mode as usize).ok_or(Code::INVALID_ARGUMENT)?;
         session::begin(Operation::SetMode, index)?;
-        activation.put(session::edit(|machine| machine.set_mode(index, mode))?.map_or(0, |code| code.0))
+        let has_event_set = crate::events::is_registered(index);
+        activation.put(session::edit(|machine| machine.set_mode_with_events(index, mode, has_event_set))?.map_or(0, |code| code.0))
     }
 
     fn nvmlDeviceGetGpuInstanceProfileInfo(device: sys::nvmlDevice_t, index: u32, out: *mut sys::nvmlGpuInstanceProfileInfo_t) {

@@ -11,6 +11,7 @@ mod compute;
 mod device;
 mod events;
 mod handle;
+mod health;
 mod instance;
 mod session;
 mod system;

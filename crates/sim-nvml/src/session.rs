@@ -43,6 +43,9 @@ fn open() -> Result<Simulator> {
 pub fn init(opens_gpus: bool) -> Result {
     let mut session = session();
     let (simulator, count) = session.clone().map_or_else(|| open().map(|simulator| (simulator, 0)), Ok)?;
+    if opens_gpus && simulator.look(Machine::has_hung_gpu).unwrap_or(false) && !is_confined(&simulator) {
+        Effect::Hang.suffer()?;
+    }
     within(&simulator, |machine| {
         machine
             .attached
@@ -146,13 +149,17 @@ pub fn gpu<T>(index: GpuIndex, read: impl FnOnce(&SimGpu) -> Result<T>) -> Resul
     machine(|machine| read(machine.gpu(index)?))
 }
 
+/// A container may change nothing.
+pub fn require_host() -> Result {
+    if is_confined(&simulator()?) { Err(Code::NO_PERMISSION) } else { Ok(()) }
+}
+
 /// Counts a call, and suffers any fault that is set on its kind.
 pub fn begin(operation: Operation, index: GpuIndex) -> Result {
     match operation {
         Operation::Read if machine(|machine| Ok(machine.faults.is_empty()))? => return Ok(()),
         Operation::Read => {}
-        _ if is_confined(&simulator()?) => return Err(Code::NO_PERMISSION),
-        _ => {}
+        _ => require_host()?,
     }
     edit(|machine| Ok(machine.begin(operation, index)))?.map_or(Ok(()), Effect::suffer)
 }

@@ -7,7 +7,7 @@ use gpuwright_model::GpuIndex;
 use gpuwright_sim::{Machine, Operation};
 use nvml_wrapper_sys::bindings as sys;
 
-use crate::abi::Result;
+use crate::abi::{Result, can_load_cuda, own_path};
 use crate::handle::{Kind, Place};
 use crate::instance::mig_devices;
 use crate::session::{self, machine};
@@ -44,6 +44,11 @@ exports! {
     }
 
     fn nvmlSystemGetCudaDriverVersion | nvmlSystemGetCudaDriverVersion_v2 (version: *mut c_int) {
+        // Outside a driver root, this library comes without a CUDA library.
+        let has_cuda = own_path().is_some_and(|path| path.with_file_name("libcuda.so.1").exists());
+        if has_cuda && !can_load_cuda() {
+            return Err(Code::LIBRARY_NOT_FOUND);
+        }
         let (major, minor) = machine(|machine| Ok(machine.cuda_version()))?;
         version.put((major * 1000 + minor * 10).cast_signed())
     }
@@ -58,6 +63,8 @@ exports! {
 
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, device: *mut sys::nvmlDevice_t) {
         let uuid = uuid.text()?;
+        // The search opens every GPU, and fails if any is lost.
+        machine(|machine| machine.indices().try_for_each(|index| machine.gpu(index).map(drop)))?;
         device.put(match machine(|machine| Ok(machine.index_of(&gpuwright_model::GpuUuid::new(&uuid)).ok()))? {
             Some(index) => gpu_handle(index)?,
             None => machine(|machine| mig_handle(machine, &uuid))?,

@@ -26,6 +26,8 @@ fn with_tools_every_struct_and_code_is_as_the_header_has_it() {
         nvmlMemory_v2_t: version total reserved free used;
         nvmlProcessInfo_t: pid usedGpuMemory gpuInstanceId computeInstanceId;
         nvmlGpuFabricInfo_t: clusterUuid status cliqueId state;
+        nvmlGpuFabricInfo_v2_t: version clusterUuid status cliqueId state healthMask;
+        nvmlFieldValue_t: fieldId scopeId timestamp latencyUsec valueType nvmlReturn value;
         nvmlEventData_t: device eventType eventData gpuInstanceId computeInstanceId;
         nvmlDeviceAttributes_t: multiprocessorCount sharedCopyEngineCount sharedDecoderCount sharedEncoderCount
             sharedJpegCount sharedOfaCount gpuInstanceSliceCount computeInstanceSliceCount memorySizeMB;
@@ -48,6 +50,14 @@ fn with_tools_every_struct_and_code_is_as_the_header_has_it() {
     // The numbers that the model, the backend and the library spell out.
     let constants = [
         ("nvmlGpuInstanceProfileInfo_v2", 152 | (2 << 24)),
+        ("nvmlGpuFabricInfo_v2", 36 | (2 << 24)),
+        ("NVML_GPU_RECOVERY_ACTION_GPU_RESET", 1),
+        ("NVML_GPU_RECOVERY_ACTION_NODE_REBOOT", 2),
+        ("NVML_GPU_RECOVERY_ACTION_DRAIN_P2P", 3),
+        ("NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET", 4),
+        ("NVML_GPU_RECOVERY_ACTION_RECOVER_IMEX_DOMAIN", 5),
+        ("NVML_GPU_RECOVERY_ACTION_BUS_RESET", 6),
+        ("NVML_GPU_RECOVERY_ACTION_SYSTEM_REBOOT", 7),
         ("NVML_DEVICE_MIG_ENABLE", 1),
         ("NVML_GPU_FABRIC_STATE_NOT_STARTED", 1),
         ("NVML_GPU_FABRIC_STATE_COMPLETED", 3),

@@ -4,8 +4,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use gpuwright_machine::{Call, Code, DriverError, Gpus, HostError, Lock, LockFile, Power, Reply, within};
-use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Inventory, UnreadableGpu, Xid};
+use gpuwright_machine::{
+    Call, Code, Depth, Driver, DriverError, Gpus, HostError, Lock, LockFile, Power, READING, Reply, within,
+};
+use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Link, Xid};
 
 use crate::{Effect, Machine, Operation, Simulator};
 
@@ -20,7 +22,6 @@ pub struct SimGpus {
 struct Notes {
     /// How many of the machine's Xids are behind us, once we listen.
     xids_seen: Option<usize>,
-    untouched: Vec<GpuIndex>,
 }
 
 impl SimGpus {
@@ -62,45 +63,34 @@ impl SimGpus {
         };
         within(self.deadline, doing, suffer).await
     }
-
-    async fn read(&self, index: GpuIndex) -> Result<Gpu, DriverError> {
-        self.begin(READING, Operation::Read, index).await?;
-        self.with(READING, |machine| machine.describe(index))
-    }
 }
-
-const READING: &str = "reading the GPU";
 
 #[async_trait]
 impl Gpus for SimGpus {
-    async fn inventory(&self) -> Result<Inventory, DriverError> {
-        let (mut inventory, indices) = self.with("listing the GPUs", |machine| {
-            let mut notes = self.notes();
-            notes.xids_seen.get_or_insert(machine.xids.len());
-            let indices: Vec<_> =
-                machine.indices().filter(|index| !notes.untouched.contains(index)).collect();
-            let pairs =
-                indices.iter().flat_map(|a| indices.iter().filter(move |b| a < *b).map(move |b| [*a, *b]));
-            let links = pairs.filter_map(|pair| machine.link(pair).ok()).collect();
-            let (driver_version, cuda_version) =
-                (machine.driver_version.clone(), Some(machine.cuda_version()));
-            Ok((Inventory { driver_version, cuda_version, links, ..Inventory::default() }, indices))
-        })?;
-        for index in indices {
-            match self.read(index).await {
-                Ok(gpu) => inventory.gpus.push(gpu),
-                Err(error @ DriverError::Refused { code, .. }) => {
-                    let lost = code == Code::GPU_IS_LOST;
-                    inventory.unreadable.push(UnreadableGpu { index, cause: error.to_string(), lost });
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(inventory)
+    async fn driver(&self, _: Depth) -> Result<Driver, DriverError> {
+        self.with("listing the GPUs", |machine| {
+            self.notes().xids_seen.get_or_insert(machine.xids.len());
+            Ok(Driver {
+                version: machine.driver_version.clone(),
+                cuda_version: Some(machine.cuda_version()),
+                gpu_count: machine.indices().map(|_| 1).sum(),
+            })
+        })
+    }
+
+    async fn read(&self, index: GpuIndex, _: Depth) -> Result<Gpu, DriverError> {
+        self.begin(READING, Operation::Read, index).await?;
+        self.with(READING, |machine| machine.describe(index))
+    }
+
+    async fn links(&self, gpus: &[GpuIndex]) -> Result<Vec<Link>, DriverError> {
+        let pairs = gpus.iter().flat_map(|a| gpus.iter().filter(move |b| a < *b).map(move |b| [*a, *b]));
+        self.with(READING, |machine| Ok(pairs.filter_map(|pair| machine.link(pair).ok()).collect()))
     }
 
     async fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError> {
-        self.read(self.with(READING, |machine| machine.index_of(uuid))?).await
+        let index = self.with(READING, |machine| machine.index_of(uuid))?;
+        self.read(index, Depth::Full).await
     }
 
     async fn perform(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
@@ -112,7 +102,7 @@ impl Gpus for SimGpus {
             Call::CreateCompute { .. } => Operation::CreateCompute,
             Call::DestroyCompute { .. } => Operation::DestroyCompute,
             Call::DestroyInstance { .. } => Operation::DestroyInstance,
-            Call::MakeDeviceNodes => Operation::Read,
+            Call::MakeDeviceNodes | Call::SetPersistence(_) => Operation::Read,
             Call::Reset => Operation::Reset,
         };
         self.begin(&doing, operation, index).await?;
@@ -121,17 +111,14 @@ impl Gpus for SimGpus {
 
     async fn clients(&self, gpu: &Gpu) -> Vec<String> {
         let names = |machine: &mut Machine| {
-            let clients =
-                machine.gpu(machine.index_of(&gpu.uuid)?)?.clients.iter().map(|client| client.name.clone());
-            Ok(clients
-                .chain(
-                    machine
-                        .attached
-                        .iter()
-                        .filter(|(_, index)| *index == gpu.index)
-                        .map(|(pid, _)| format!("process {pid}")),
-                )
-                .collect())
+            let simulated = machine.gpu(machine.index_of(&gpu.uuid)?)?;
+            let mut names: Vec<_> = simulated.clients.iter().map(|client| client.name.clone()).collect();
+            let attached = machine.attached.iter().filter(|(_, index)| *index == gpu.index);
+            names.extend(attached.map(|(pid, _)| format!("process {pid}")));
+            if simulated.is_open_in_persistence_daemon() {
+                names.push("nvidia-persistenced".to_owned());
+            }
+            Ok(names)
         };
         self.with(READING, names).unwrap_or_default()
     }
@@ -153,10 +140,6 @@ impl Gpus for SimGpus {
             Ok(machine.xids.iter().skip(seen).filter_map(xid).collect())
         };
         self.with(READING, news).unwrap_or_default()
-    }
-
-    async fn leave_alone(&self, gpus: &[GpuIndex]) {
-        self.notes().untouched = gpus.to_vec();
     }
 
     async fn let_go(&self, gpus: &[GpuUuid]) {

@@ -102,6 +102,7 @@ impl DriverRoot {
         root.kernel_modules(&version, self.device_nodes)?;
         root.capabilities(machine)?;
         machine.gpus.iter().try_for_each(|gpu| root.gpu(gpu))?;
+        crate::sysfs::register_root(&folder, root.0, machine)?;
         match self.device_nodes {
             DeviceNodes::Present => root.make_nodes(machine),
             DeviceNodes::Missing => root.remove_nodes(),
@@ -256,7 +257,7 @@ impl Root<'_> {
         for (name, value) in attributes.into_iter().chain(gpu.resettable.then(|| ("reset", String::new()))) {
             self.write(&format!("sys/bus/pci/devices/{pci_address}/{name}"), value + "\n")?;
         }
-        Ok(())
+        self.link(&format!("sys/bus/pci/devices/{pci_address}/driver"), Path::new("../../drivers/nvidia"))
     }
 
     /// The driver's table of minor numbers is fixed. Its `access` files come and go with the instances; here all exist.

@@ -32,18 +32,63 @@ pub struct SimGpu {
     pub needs_explicit_reset: bool,
     pub graphics_display_mode: bool,
     pub lost: bool,
+    /// How the loss shows, while `lost` is set.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub loss: Loss,
+    /// What the driver asks for after a fault, as an `nvmlDeviceGpuRecoveryAction_t`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub recovery_action: u32,
+    /// A memory row is remapped at the next reset. New work is not affected.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub row_remap_pending: bool,
     /// Uncorrectable ones since the last reset.
     pub ecc_errors: u64,
     /// Unlike those, this outlasts a reset.
     pub row_remap_failed: bool,
+    /// What the fabric manager has done. The driver shows [`fabric_state`](Self::fabric_state).
     pub fabric: Option<Fabric>,
+    /// The GPU has to join its fabric again after each reboot, driver reload and reset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fabric_starts_late: bool,
+    /// The first instance was made before the GPU had joined its fabric.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fabric_probe_suspended: bool,
     /// One entry for each direct NVLink: the GPU at its other end.
     pub nvlinks: Vec<GpuIndex>,
     /// The compute mode `EXCLUSIVE_PROCESS`.
     pub exclusive: bool,
     /// Persistence mode, which keeps the GPU open.
     pub persistent: bool,
+    /// `nvidia-persistenced` provides persistence mode. While the mode is on, that process blocks a reset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_persistence_daemon: bool,
+    /// If set, each new MIG device gets a UUID that none has had. It counts those devices.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fresh_mig_uuids: Option<u64>,
 }
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// The ways in which a dead GPU shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Loss {
+    /// Calls answer `GPU_IS_LOST`.
+    #[default]
+    Reported,
+    /// Calls answer `UNKNOWN`.
+    Unknown,
+    /// Calls answer `UNKNOWN`, and sysfs no longer has the GPU.
+    OffBus,
+    /// Neither sysfs nor the driver has the GPU, so the driver's later indices move up.
+    Removed,
+}
+
+/// Values of `nvmlDeviceGpuRecoveryAction_t`.
+pub(crate) const RECOVER_BY_RESET: u32 = 1;
+pub(crate) const RECOVER_BY_REBOOT: u32 = 2;
 
 /// Something that has the GPU open without running work on it, such as a monitor.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,6 +132,23 @@ impl SimGpu {
         !self.processes.is_empty() || !self.clients.is_empty()
     }
 
+    pub fn is_on_bus(&self) -> bool {
+        !self.lost || matches!(self.loss, Loss::Reported | Loss::Unknown)
+    }
+
+    pub(crate) fn is_open_in_persistence_daemon(&self) -> bool {
+        self.persistent && self.has_persistence_daemon
+    }
+
+    /// Whether the driver keeps an uncorrectable ECC error from other applications.
+    pub(crate) fn contains_ecc_errors(&self) -> bool {
+        [(8, 0), (9, 0), (10, 0), (10, 3)].contains(&self.model.compute_capability)
+    }
+
+    pub fn fabric_state(&self) -> Option<Fabric> {
+        if self.fabric_probe_suspended { Some(Fabric::Starting) } else { self.fabric.clone() }
+    }
+
     /// Returns the activation status, which is `None` if the mode took effect.
     /// `attached` says whether another process has the driver's library open.
     pub(crate) fn set_mode(&mut self, mode: MigMode, attached: bool) -> Result<Option<Code>, Code> {
@@ -100,7 +162,8 @@ impl SimGpu {
             if !self.resettable {
                 return Ok(Some(Code::RESET_REQUIRED));
             }
-            if self.is_busy() || attached || self.needs_explicit_reset {
+            let is_open = self.is_busy() || attached || self.is_open_in_persistence_daemon();
+            if is_open || self.needs_explicit_reset {
                 return Ok(Some(Code::IN_USE));
             }
         }
@@ -112,12 +175,26 @@ impl SimGpu {
         if !self.resettable {
             return Err(Code::NOT_SUPPORTED);
         }
-        if self.is_busy() || attached {
+        if self.is_busy() || attached || self.is_open_in_persistence_daemon() {
             return Err(Code::IN_USE);
         }
-        self.instances.clear();
-        (self.mode, self.ecc_errors) = (self.pending_mode, 0);
+        self.initialize();
+        if self.recovery_action != RECOVER_BY_REBOOT {
+            self.recovery_action = 0;
+        }
         Ok(())
+    }
+
+    /// What a reset and a restart have in common.
+    fn initialize(&mut self) {
+        self.mode = self.pending_mode;
+        self.instances.clear();
+        self.ecc_errors = 0;
+        self.row_remap_pending = false;
+        self.fabric_probe_suspended = false;
+        if self.fabric_starts_late {
+            self.fabric = Some(Fabric::Starting);
+        }
     }
 
     /// What a reboot or a driver reload does.
@@ -125,11 +202,13 @@ impl SimGpu {
         if !self.is_ampere() {
             self.pending_mode = MigMode::Off;
         }
-        self.mode = self.pending_mode;
-        self.instances.clear();
+        self.initialize();
         self.processes.clear();
         self.clients.clear();
-        (self.lost, self.ecc_errors, self.exclusive) = (false, 0, false);
+        self.lost = false;
+        self.loss = Loss::default();
+        self.recovery_action = 0;
+        self.exclusive = false;
     }
 
     pub fn profile(&self, id: ProfileId) -> Result<&Profile, Code> {
@@ -179,6 +258,7 @@ impl SimGpu {
         let id = InstanceId((units / size).saturating_sub(1).saturating_add(placement.start / size));
         self.instances.push(Instance { id, profile: profile.name.clone(), placement, compute: Vec::new() });
         self.instances.sort_by_key(|instance| instance.placement);
+        self.fabric_probe_suspended |= self.fabric == Some(Fabric::Starting);
         Ok(id)
     }
 
@@ -198,6 +278,7 @@ impl SimGpu {
             return Err(Code::IN_USE);
         }
         self.instances.retain(|instance| instance.id != id);
+        self.fabric_probe_suspended &= !self.instances.is_empty();
         Ok(())
     }
 
@@ -259,7 +340,11 @@ impl SimGpu {
         if at.is_some_and(|at| !starts.contains(&at)) {
             return Err(Code::INVALID_ARGUMENT);
         }
-        let gpu = self.uuid.clone();
+        let mut uuid_seed = self.uuid.to_string();
+        if let Some(count) = &mut self.fresh_mig_uuids {
+            *count += 1;
+            uuid_seed += &format!("#{count}");
+        }
         let compute = &mut self.instance_mut(instance)?.compute;
         let is_free =
             |start: &u32| !compute.iter().any(|other| overlap((*start, slices), (other.start, other.slices)));
@@ -269,7 +354,7 @@ impl SimGpu {
             .map(ComputeId)
             .find(|id| compute.iter().all(|other| other.id != *id))
             .ok_or(Code::UNKNOWN)?;
-        let hash = Uuid::new_v5(&Uuid::nil(), format!("{gpu}/{instance}/{id}").as_bytes());
+        let hash = Uuid::new_v5(&Uuid::nil(), format!("{uuid_seed}/{instance}/{id}").as_bytes());
         compute.push(ComputeInstance {
             id,
             profile,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use gpuwright_machine::{Call, Code, Reply, memory_fault};
+use gpuwright_machine::{Call, Code, Reply};
 use gpuwright_model::{
     ComputeId, DeviceId, Gpu, GpuIndex, GpuUuid, InstanceId, Link, Mig, MigMode, Minor, PciAddress, PciId,
     Process, Profile, Step, join,
@@ -11,7 +11,7 @@ use gpuwright_model::{
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Effect, Fault, Model, Operation, SimGpu};
+use crate::{Effect, Fault, Loss, Model, Operation, SimGpu};
 
 pub const DEFAULT_DRIVER: &str = "580.105.08";
 
@@ -83,12 +83,19 @@ impl Machine {
             needs_explicit_reset: false,
             graphics_display_mode: false,
             lost: false,
+            loss: Loss::default(),
+            recovery_action: 0,
+            row_remap_pending: false,
             ecc_errors: 0,
             row_remap_failed: false,
             fabric: None,
+            fabric_starts_late: false,
+            fabric_probe_suspended: false,
             nvlinks: Vec::new(),
             exclusive: false,
             persistent: true,
+            has_persistence_daemon: false,
+            fresh_mig_uuids: None,
         };
         Self {
             driver_version: DEFAULT_DRIVER.to_owned(),
@@ -105,6 +112,11 @@ impl Machine {
         }
     }
 
+    /// The first part of the driver's version, such as 580.
+    pub(crate) fn driver_branch(&self) -> u32 {
+        version(&self.driver_version).first().copied().unwrap_or(0)
+    }
+
     /// The newest CUDA release that the driver runs.
     pub fn cuda_version(&self) -> (u32, u32) {
         const FIRST_BRANCHES: [(u32, (u32, u32)); 9] = [
@@ -118,7 +130,7 @@ impl Machine {
             (525, (12, 0)),
             (470, (11, 4)),
         ];
-        let branch = version(&self.driver_version).first().copied().unwrap_or(0);
+        let branch = self.driver_branch();
         FIRST_BRANCHES.iter().find(|(first, _)| branch >= *first).map_or((11, 0), |(_, cuda)| *cuda)
     }
 
@@ -139,7 +151,8 @@ impl Machine {
         match self.gpus.get(index.0 as usize) {
             _ if !self.driver_loaded => Err(Code::DRIVER_NOT_LOADED),
             None => Err(Code::INVALID_ARGUMENT),
-            Some(gpu) if gpu.lost => Err(Code::GPU_IS_LOST),
+            Some(gpu) if gpu.lost && gpu.loss == Loss::Reported => Err(Code::GPU_IS_LOST),
+            Some(gpu) if gpu.lost => Err(Code::UNKNOWN),
             Some(gpu) => Ok(gpu),
         }
     }
@@ -192,8 +205,9 @@ impl Machine {
             processes: gpu.processes.clone(),
             pci_class: Some(if gpu.graphics_display_mode { 0x03_0000 } else { 0x03_0200 }),
             vgpu_host: None,
-            fabric: gpu.fabric.clone(),
-            memory_fault: memory_fault(false, gpu.row_remap_failed, gpu.ecc_errors),
+            fabric: gpu.fabric_state(),
+            health: self.health(gpu),
+            persistence: Some(gpu.persistent),
             brand: Some(crate::BRAND),
             pcie_root: None,
         })
@@ -223,6 +237,14 @@ impl Machine {
         self.strike(|fault| fault.is_for(operation, gpu))
     }
 
+    /// Whether every read of some GPU hangs.
+    pub fn has_hung_gpu(&self) -> bool {
+        let is_lasting_hang =
+            |fault: &&Fault| fault.effect == Effect::Hang && fault.after == 0 && fault.times.is_none();
+        let mut hangs = self.faults.iter().filter(is_lasting_hang);
+        hangs.any(|fault| self.indices().any(|index| fault.is_for(Operation::Read, index)))
+    }
+
     /// The fault, if any, that is set on one function of the simulated library.
     pub fn begin_function(&mut self, name: &str) -> Option<Effect> {
         self.strike(|fault| fault.function.as_deref() == Some(name))
@@ -236,9 +258,19 @@ impl Machine {
 
     /// The caller's own handles do not block a mode change, though they do block a reset.
     pub fn set_mode(&mut self, index: GpuIndex, mode: MigMode) -> Result<Option<Code>, Code> {
+        self.set_mode_with_events(index, mode, false)
+    }
+
+    /// An event set has the GPU open, so it blocks a mode change on Ampere even in the caller's own process.
+    pub fn set_mode_with_events(
+        &mut self,
+        index: GpuIndex,
+        mode: MigMode,
+        caller_has_event_set: bool,
+    ) -> Result<Option<Code>, Code> {
         self.mig_gpu(index)?;
         let others = self.attached.iter().any(|(pid, gpu)| *pid != std::process::id() && *gpu == index);
-        self.gpu_mut(index)?.set_mode(mode, others)
+        self.gpu_mut(index)?.set_mode(mode, others || caller_has_event_set)
     }
 
     pub fn reset(&mut self, index: GpuIndex) -> Result<(), Code> {
@@ -283,6 +315,7 @@ impl Machine {
             Call::DestroyCompute { instance, compute } => gpu.destroy_compute(instance, compute)?,
             Call::DestroyInstance { instance } => gpu.destroy_instance(instance)?,
             Call::MakeDeviceNodes => {}
+            Call::SetPersistence(on) => gpu.persistent = on,
             Call::Reset => self.reset(index)?,
         }
         Ok(Reply::Done)
@@ -317,6 +350,7 @@ impl Machine {
 
     /// Loses the instances, the processes and, from Hopper on, the MIG mode.
     pub fn reload_driver(&mut self) {
+        self.restore_removed_gpus();
         self.gpus.iter_mut().for_each(SimGpu::restart);
         self.driver_loaded = true;
     }

@@ -68,6 +68,9 @@ impl Machine {
     fn functions_at_boot(&self) -> Vec<PciFunction> {
         let mut functions = self.pci.others.clone();
         for (position, gpu) in (0..).zip(self.all_gpus()) {
+            if !gpu.is_on_bus() {
+                continue;
+            }
             let (address, group) = (gpu.pci_address.as_str(), 20 + position);
             let class = if gpu.graphics_display_mode { 0x03_0000 } else { 0x03_0200 };
             functions.push(function(
@@ -110,7 +113,7 @@ impl Machine {
             function.has_node = function.is_on_vfio();
             function.vfio_number = (iommufd && function.has_node).then_some(number);
         }
-        Bus { functions, iommufd, egm: BTreeMap::new(), stand_in: Some("/dev/null".into()) }
+        Bus { functions, iommufd, stand_in: Some("/dev/null".into()), ..Bus::default() }
     }
 
     /// The VMs that have a function's group open.

@@ -119,6 +119,7 @@ impl Simulator {
             *cache = Some(before);
         } else {
             save(&path, &machine)?;
+            crate::sysfs::follow(folder, &before.machine, &machine).map_err(io_error(folder))?;
         }
         Ok(result)
     }

@@ -2,7 +2,7 @@
 #![cfg(test)]
 
 use gpuwright_machine::Code;
-use gpuwright_model::{ComputeProfileIndex, GpuIndex, InstanceId, MigMode, Placement, ProfileId};
+use gpuwright_model::{ComputeProfileIndex, Fabric, GpuIndex, InstanceId, MigMode, Placement, ProfileId};
 use gpuwright_sim::{Client, Machine, SimError, Simulator, parse_spec};
 
 const GPU: GpuIndex = GpuIndex(0);
@@ -124,4 +124,15 @@ fn a_folder_that_is_empty_damaged_or_newer_is_reported_and_left_alone() {
         assert!(error.to_string().contains(complaint), "{error}");
         assert_eq!(std::fs::read_to_string(&file).unwrap(), content);
     }
+}
+
+#[test]
+fn an_instance_that_is_made_while_the_fabric_starts_keeps_it_from_finishing() {
+    let mut h100 = machine("h100-sxm-80gb", MigMode::On);
+    h100.gpus[0].fabric = Some(Fabric::Starting);
+    let instance = create_all(&mut h100, &[19]).unwrap()[0];
+    h100.gpus[0].fabric = Some(Fabric::Ready { clique: None });
+    assert_eq!(h100.describe(GPU).unwrap().fabric, Some(Fabric::Starting));
+    h100.gpus[0].destroy_instance(instance).unwrap();
+    assert_eq!(h100.describe(GPU).unwrap().fabric, Some(Fabric::Ready { clique: None }));
 }

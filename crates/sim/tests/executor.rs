@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use gpuwright_machine::{Aftermath, Code, Failure, Job, Obstacle, Reset, carry_out};
+use gpuwright_machine::{Aftermath, Code, Failure, Job, Obstacle, Progress, Reset, carry_out};
 use gpuwright_model::{Gpu, GpuIndex, Holds, MigMode, MigWish, Preset, Role};
 use gpuwright_planner::plan_gpu;
 use gpuwright_sim::{Client, Effect, Fault, Machine, Operation, SimGpus, Simulator, parse_spec};
@@ -42,7 +42,8 @@ impl Bench {
     }
 
     async fn run(&self, job: &Job) -> Result<(), Failure> {
-        carry_out(&SimGpus::new(self.0.clone(), Duration::from_secs(60)), job, &()).await
+        carry_out(&SimGpus::new(self.0.clone(), Duration::from_secs(60)), job, &(), &Progress::default())
+            .await
     }
 }
 

@@ -129,7 +129,11 @@ impl History {
         let world = World::new(setup.clone())?;
         let (in_vm, old_driver) = (random.u8(..6) == 0, random.u8(..4) == 0);
         world.machine(|machine| {
-            machine.gpus.iter_mut().for_each(|gpu| gpu.resettable = !in_vm);
+            for gpu in &mut machine.gpus {
+                gpu.resettable = !in_vm;
+                gpu.fresh_mig_uuids = seed.is_multiple_of(2).then_some(0);
+                gpu.has_persistence_daemon = seed.is_multiple_of(3);
+            }
             if old_driver {
                 "535.104.05".clone_into(&mut machine.driver_version);
             }
@@ -176,7 +180,10 @@ impl History {
         let node = world.reports(Reason::Configured).await?;
         ensure!(node.labels.values().all(|value| value != DEPLOY_PAUSED), "a deploy label is left paused");
         ensure!(world.active_units() == ["dcgm.service"], "the active units are {:?}", world.active_units());
-        world.rests().await
+        world.rests().await?;
+        let is_persistent = world.machine(|machine| machine.gpus.iter().all(|gpu| gpu.persistent));
+        ensure!(is_persistent, "persistence mode was left off");
+        Ok(())
     }
 
     fn edit(&mut self) {

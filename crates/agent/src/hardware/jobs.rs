@@ -1,11 +1,12 @@
 //! The jobs that change GPUs, and when one that has failed is tried again.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwright_api::Reason;
-use gpuwright_machine::Job;
-use gpuwright_model::{GpuUuid, MigMode, Role, Verdict};
+use gpuwright_machine::{Job, Progress};
+use gpuwright_model::{GpuUuid, MigMode, ReadFailure, Role, UnreadableGpu, Verdict};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -21,6 +22,7 @@ const LAST_RESORT: Duration = Duration::from_secs(3600);
 pub(super) struct Running {
     pub job: Job,
     superseded: watch::Sender<bool>,
+    progress: Arc<Progress>,
     /// Once it has ended: how, and the first look that shows what it left. The loop hears of both together.
     pub ended: Option<(Outcome, u64)>,
 }
@@ -50,9 +52,23 @@ impl Hardware {
             change.mode
         );
         let (superseded, watcher) = watch::channel(false);
-        let work = work(self.gpus.clone(), self.clients.clone(), job.clone(), watcher);
-        self.jobs.insert(uuid.clone(), Running { job, superseded, ended: None });
+        let progress = Arc::new(Progress::default());
+        let work = work(self.gpus.clone(), self.clients.clone(), job.clone(), watcher, progress.clone());
+        self.jobs.insert(uuid.clone(), Running { job, superseded, progress, ended: None });
         self.tasks.spawn(async move { Done::Worked(uuid, work.await) });
+    }
+
+    pub(super) fn hung_jobs(&self) -> impl Iterator<Item = UnreadableGpu> {
+        self.jobs.values().filter(|running| running.ended.is_none()).filter_map(|running| {
+            let gpu = &running.job.gpu;
+            let cause = running.progress.hung_call()?;
+            Some(UnreadableGpu {
+                index: gpu.index,
+                address: Some(gpu.pci_address.clone()),
+                failure: ReadFailure::Hung,
+                cause,
+            })
+        })
     }
 
     /// Ends the waiting of every job.
@@ -65,7 +81,7 @@ impl Hardware {
     /// Brings a decision in line with the jobs under way and the failures so far, and adds what there is to say.
     /// The GPUs in `rebooting` keep their verdict although they have failed, so that they are not offered.
     pub fn temper(&mut self, decision: &mut Decision, pods: &[PodView], rebooting: &BTreeSet<GpuUuid>) {
-        let Some(inventory) = &self.inventory else { return };
+        let Some(inventory) = self.readings.inventory() else { return };
         self.setbacks.retain(|gpu, _| inventory.gpu(gpu).is_some());
         for (plan, gpu) in decision.plan.gpus.iter_mut().zip(&inventory.gpus) {
             let role = decision.intent.role(&gpu.uuid);
@@ -84,6 +100,13 @@ impl Hardware {
                     Reason::Cordoned,
                     format!("GPU {} changes once it is no longer cordoned", gpu.index),
                 ));
+                continue;
+            }
+            let waits_for_fabric = |change| gpuwright_planner::waits_for_fabric(gpu, change);
+            if running.is_none() && plan.verdict.change().is_some_and(waits_for_fabric) {
+                plan.verdict = Verdict::Postponed;
+                let text = "its MIG instances are made once it has joined its NVLink fabric";
+                decision.findings.push(Finding::on(gpu.index, Reason::WaitingForFabric, text));
                 continue;
             }
             let Some(setback) = self.setbacks.get_mut(&gpu.uuid) else {
@@ -113,10 +136,11 @@ impl Hardware {
         if let Outcome::Failed(trouble) = &outcome {
             tracing::warn!("{}", trouble.finding.text);
         }
-        self.look_again();
-        if let Some(run) = self.jobs.get_mut(&gpu) {
-            run.ended = Some((outcome, self.look_wanted));
+        if let Some((running, inventory)) = self.jobs.get_mut(&gpu).zip(self.readings.inventory()) {
+            self.changed.push(inventory.driver_index(running.job.gpu.index));
+            running.ended = Some((outcome, self.looks_begun + 1));
         }
+        self.look_again();
     }
 
     pub(super) fn retire(&mut self, Running { job, ended, .. }: Running) {

@@ -256,11 +256,30 @@ impl Cluster for Kubernetes {
         outcome
     }
 
-    async fn publish_event(&self, condition: &Condition, warning: bool) -> Result<(), ClusterError> {
+    async fn publish_event(
+        &self,
+        condition: &Condition,
+        warning: bool,
+        pod: Option<&PodView>,
+    ) -> Result<(), ClusterError> {
         /// The API server's limits.
         const MOST_NOTE_BYTES: usize = 1024;
         const MOST_INSTANCE_BYTES: usize = 128;
-        let name = Some(self.name.clone());
+        // `kubectl describe node` looks for events whose UID is the node's name, as the kubelet writes them.
+        let node = ObjectReference {
+            kind: Some("Node".to_owned()),
+            uid: Some(self.name.clone()),
+            name: Some(self.name.clone()),
+            ..Default::default()
+        };
+        let pod_reference = pod.map(|pod| ObjectReference {
+            api_version: Some("v1".to_owned()),
+            kind: Some("Pod".to_owned()),
+            namespace: Some(pod.name.namespace.clone()),
+            name: Some(pod.name.name.clone()),
+            uid: Some(pod.uid.clone()),
+            ..Default::default()
+        });
         let event = Event {
             metadata: ObjectMeta { generate_name: Some(format!("{COMPONENT}-")), ..ObjectMeta::default() },
             event_time: Some(MicroTime(Timestamp::now())),
@@ -268,18 +287,13 @@ impl Cluster for Kubernetes {
             action: Some("ConfigureGPUs".to_owned()),
             reason: Some(condition.reason.clone()),
             note: Some(shorten(condition.message.clone(), MOST_NOTE_BYTES)),
-            // `kubectl describe node` looks for events whose UID is the node's name, as the kubelet writes them.
-            regarding: Some(ObjectReference {
-                kind: Some("Node".to_owned()),
-                uid: name.clone(),
-                name,
-                ..Default::default()
-            }),
+            related: pod.map(|_| node.clone()),
+            regarding: Some(pod_reference.unwrap_or(node)),
             reporting_controller: Some(COMPONENT.to_owned()),
             reporting_instance: Some(shorten(self.name.clone(), MOST_INSTANCE_BYTES)),
             ..Event::default()
         };
-        let events = Api::namespaced(self.client.clone(), "default");
+        let events = Api::namespaced(self.client.clone(), pod.map_or("default", |pod| &pod.name.namespace));
         request("publishing an Event", events.create(&PostParams::default(), &event)).await.map(drop)
     }
 

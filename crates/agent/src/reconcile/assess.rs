@@ -1,16 +1,18 @@
 //! The first step of a pass: from the wish, the hardware and the holders to a plan and an offer.
 
 use gpuwright_api::Reason;
-use gpuwright_model::{Holds, Inventory, Seat};
+use gpuwright_model::{GpuIndex, Holds, Inventory, MigMode, MigStrategy, Seat, StrategyMismatch, Verdict};
+use gpuwright_planner::mig_without_strategy;
 
 use super::driver::EARLIER_BOOT;
 use super::{Agent, Assessment, PATIENCE};
 use crate::decide::{Situation, Wish, decide};
 use crate::dra::Tenure;
+use crate::health::HealthInputs;
 use crate::layout::Casting;
 use crate::offering::Circumstances;
 use crate::report::Finding;
-use crate::{Configs, Duty, NodeView, passthrough};
+use crate::{Configs, Duty, NodeView, PodView, passthrough};
 
 impl Agent {
     /// Reads the holds, decides, and lists whatever needs no fence. `None` while too little is known.
@@ -51,14 +53,16 @@ impl Agent {
         counted.gpus.retain(|gpu| !self.overlay.is_outdated(gpu));
         let is_between_gpus = self.is_reshaping
             || (counted.gpus.is_empty()
-                && (!earlier_drivers.is_empty() || self.overlay.is_in_pool || !inventory.gpus.is_empty()));
+                && (!earlier_drivers.is_empty()
+                    || self.overlay.is_in_pool
+                    || !inventory.gpus.is_empty()
+                    || !inventory.unreadable.is_empty()));
         let boot_id = self.seams.power.boot_id();
         let mut holds = Holds::of_processes(&inventory.gpus);
         if matches!(self.seams.duty, Duty::DevicePlugin(_)) {
             self.survey.forget_idle(&holds);
         }
         self.survey.add_to(&mut holds, &pods);
-        self.review_health(&inventory, node.as_ref(), &boot_id);
         if let Some(plugin) = &self.plugin {
             plugin.ledger().account_for_grants(
                 &self.survey.in_use,
@@ -67,6 +71,7 @@ impl Agent {
             );
         }
         saved.dra.add_holds(&inventory, &pods, &mut holds);
+        self.review_health(&inventory, node.as_ref(), &boot_id, &holds, &pods);
 
         let (seats, turn) =
             (Seat::all(&inventory, &bus, &saved.identities), node.as_ref().and_then(NodeView::turn));
@@ -109,6 +114,18 @@ impl Agent {
         let no_reboot =
             self.reboot.review(&self.hardware.awaiting_reboot(), &inventory, &decision.intent, &boot_id);
         decision.notes.extend(no_reboot);
+        let without_strategy = self.gpus_without_strategy(&Circumstances {
+            settings: &settings,
+            wish: node.as_ref().map(|node| (node, &plugin_configs)),
+            last_good: saved.plugin.as_ref(),
+            layout: cast.intent.plugin_settings(),
+            has_rollouts,
+            inventory: &inventory,
+            plan: &decision.plan,
+        });
+        for plan in decision.plan.gpus.iter_mut().filter(|plan| without_strategy.contains(&plan.index)) {
+            plan.verdict = Verdict::Postponed;
+        }
         self.hardware.temper(&mut decision, &pods, &self.reboot.gpus());
 
         let no_toolkit = self.await_toolkit(node.as_ref(), &pods);
@@ -128,6 +145,16 @@ impl Agent {
         });
         let mut offer =
             gpuwright_planner::offer(&inventory, &decision.plan, &offering.settings.scheme(), &holds);
+        if !without_strategy.is_empty() {
+            let has_mig_on =
+                |index| inventory.gpus.iter().any(|gpu| gpu.index == index && gpu.mode() == MigMode::On);
+            offer
+                .resources
+                .values_mut()
+                .flatten()
+                .for_each(|device| device.outgoing |= has_mig_on(device.gpu));
+            offer.mismatch = Some(StrategyMismatch::MigWithoutStrategy { gpus: without_strategy });
+        }
         if self.reboot.is_draining() || is_recalled || no_toolkit.is_some() {
             offer.resources.values_mut().flatten().for_each(|device| device.outgoing = true);
         }
@@ -215,11 +242,45 @@ impl Agent {
         })
     }
 
-    fn review_health(&mut self, inventory: &Inventory, node: Option<&NodeView>, boot_id: &str) {
+    fn review_health(
+        &mut self,
+        inventory: &Inventory,
+        node: Option<&NodeView>,
+        boot_id: &str,
+        holds: &Holds,
+        pods: &[PodView],
+    ) {
         let xids = self.hardware.take_xids();
+        let now = tokio::time::Instant::now().into_std();
         xids.iter().for_each(|xid| self.seams.vitals.note_xid(xid));
-        self.health.review(inventory, &xids, node.map(|node| &node.cordon), boot_id);
+        let checks = &self.settings.health_checks;
+        for (pod, event) in self.application_errors.events(&xids, checks, inventory, holds, pods, now) {
+            self.publisher.send_pod_event(pod, event);
+        }
+        self.health.review(HealthInputs {
+            inventory,
+            known: self.hardware.known(),
+            out_of_service: self.hardware.out_of_service(),
+            xids: &xids,
+            cordon: node.map(|node| &node.cordon),
+            boot_id,
+            now,
+        });
         self.hardware.set_cordoned(self.health.cordoned());
+    }
+
+    /// The GPUs that would have MIG on under the MIG strategy `none`.
+    ///
+    /// The device plugin link does as NVIDIA's plugin does, and offers such a GPU whole.
+    fn gpus_without_strategy(&self, circumstances: &Circumstances) -> Vec<GpuIndex> {
+        let Circumstances { inventory, plan, .. } = circumstances;
+        let with_mig = mig_without_strategy(inventory, plan, MigStrategy::None);
+        let offers_gpus =
+            self.is_serving && self.orders.is_for_containers() && matches!(self.seams.duty, Duty::Agent(_));
+        if with_mig.is_empty() || !offers_gpus {
+            return Vec::new();
+        }
+        mig_without_strategy(inventory, plan, circumstances.choose(|_| Ok(())).settings.scheme().strategy)
     }
 
     fn notice(&mut self, label: Option<&str>, configs: &Configs) {

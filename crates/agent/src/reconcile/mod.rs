@@ -29,7 +29,7 @@ use crate::decide::Decision;
 use crate::dra::{Dra, Tenure};
 use crate::eviction::Evictions;
 use crate::hardware::Hardware;
-use crate::health::Health;
+use crate::health::{ApplicationErrors, Health};
 use crate::holders::Survey;
 use crate::layout::{Cast, LayoutWish};
 use crate::offering::Offering;
@@ -118,6 +118,7 @@ struct Agent {
     dra: Option<Dra>,
     survey: Survey,
     health: Health,
+    application_errors: ApplicationErrors,
     provision: Provision,
     publisher: Publisher,
     comeback: Comeback,
@@ -142,7 +143,9 @@ impl Agent {
             Duty::MigManager(_) => None,
         };
         let saved = crate::saved::Saved::clone(&journal.get());
+        let known_gpus = saved.health.known.clone();
         Self {
+            application_errors: ApplicationErrors::default(),
             health: Health::new(saved.health, settings.health_checks.clone(), settings.probation),
             provision: Provision::new(seams.installation.clone(), (saved.format > 0).then_some(saved.mps)),
             has_orders: saved.orders.is_some(),
@@ -166,6 +169,7 @@ impl Agent {
                 seams.pci.clone(),
                 clients.clone(),
                 settings.look_period,
+                known_gpus,
             ),
             dra: None,
             survey: Survey::default(),
@@ -275,7 +279,8 @@ impl Agent {
         let mut report = self.report(now, &seen);
         self.witness(&mut report).await;
         // `success` rests on a reading of the hardware that began after the wish was made.
-        let is_premature = report.state() == MigState::Success && !self.hardware.is_current();
+        let is_premature = report.state() == MigState::Success
+            && (!self.hardware.is_current() || self.hardware.has_pending_read());
         let published =
             now.node.is_some() && self.publish(&seen, Some(&report).filter(|_| !is_premature)).await;
         let succeeded = published && !is_premature && report.state() == MigState::Success;
@@ -289,7 +294,7 @@ impl Agent {
             .find(|it| matches!(it.reason, Reason::WaitingForDriver | Reason::WaitingForToolkit));
         let unready = seen.problem.clone().or(awaited.map(|finding| finding.text.clone()));
         self.seams.vitals.beat(unready, self.plugin.as_ref().map(Plugin::ledger).as_deref());
-        if published && seen.problem.is_none() && self.hardware.busy().is_empty() {
+        if published && seen.problem.is_none() && self.hardware.is_steady() {
             self.welcome_pods().await;
         }
         if rebooting {
@@ -357,11 +362,21 @@ impl Agent {
 
     async fn remember(&mut self, now: &Assessment, succeeded: bool) {
         // A GPU with a job stands in the inventory as it was before, which is nothing to remember it by.
-        let is_steady = now.node.is_some() && self.hardware.busy().is_empty();
-        let is_known = now.node.is_some() || self.journal.get().format > 0;
+        let is_steady = now.node.is_some() && self.hardware.is_steady();
+        let before = self.journal.get();
+        let has_persistence_again = self.hardware.restore_persistence(&before.persistent);
+        let has_no_pending_mode: Vec<_> = now
+            .inventory
+            .gpus
+            .iter()
+            .filter(|gpu| self.hardware.is_ready(gpu) && !gpu.has_pending_mode())
+            .collect();
+        let is_known = now.node.is_some() || before.format > 0;
         let update = self.journal.update(|saved| {
             (saved.health, saved.mps) =
                 (self.health.record.clone(), self.provision.daemons.clone().unwrap_or_default());
+            saved.persistent.retain(|gpu| !has_persistence_again.contains(gpu));
+            saved.pending_modes.retain(|uuid| has_no_pending_mode.iter().all(|gpu| gpu.uuid != *uuid));
             saved.plugin = now.offering.choice.clone();
             if now.node.is_some() {
                 saved.layout = now.cast.layout.clone();

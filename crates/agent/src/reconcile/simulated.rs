@@ -33,7 +33,7 @@ impl Agent {
             self.hardware.look_again();
         }
         self.is_reshaping |= overlay.has_grown;
-        overlay.pardoned.iter().for_each(|gpu| self.health.pardon(gpu));
+        overlay.pardoned.iter().for_each(|gpu| self.health.clear_xids(gpu));
         self.overlay = overlay;
     }
 
@@ -105,6 +105,7 @@ impl Agent {
             now.inventory.gpu(uuid).map_or_else(|| is_free_for_vms(address), is_sealed)
         }) {
             self.is_reshaping = true;
+            self.hardware.forget_gpus();
             self.hardware.look_again();
         }
     }

@@ -44,11 +44,13 @@ impl Agent {
             findings.extend(offering.finding.clone().filter(|_| self.orders.is_for_containers()));
             let starting = inventory.gpus.iter().filter(|gpu| gpu.fabric == Some(Fabric::Starting));
             findings.extend(starting.map(|gpu| {
-                Finding::on(
-                    gpu.index,
-                    Reason::WaitingForFabric,
-                    "it is still joining its NVLink fabric; check the fabric manager",
-                )
+                let text = if gpu.instances().is_empty() {
+                    "it is still joining its NVLink fabric; check the fabric manager"
+                } else {
+                    "it cannot join its NVLink fabric while it has MIG instances; remove them, as with the MIG config \
+                     all-disabled"
+                };
+                Finding::on(gpu.index, Reason::WaitingForFabric, text)
             }));
             findings.extend(
                 offer.mismatch.iter().map(|mismatch| Finding::new(Reason::StrategyMismatch, mismatch)),
@@ -100,7 +102,7 @@ impl Agent {
         self.label_dra(now, &mut report);
         self.report_layout(now, &mut report);
         // A GPU that has a job stands in the inventory as it was before.
-        if self.plugin.is_some() && self.hardware.busy().is_empty() {
+        if self.plugin.is_some() && self.hardware.is_steady() {
             self.describe(now, &mut report);
         }
         report

@@ -184,7 +184,7 @@ impl Run<'_> {
     async fn raise_xid(&self, node: u32, gpu: GpuIndex) -> Result<()> {
         self.count("Xids", node);
         let uuid = simulator(self.cluster, node)?.with(|machine| {
-            machine.xids.push(Xid { gpu, code: 79, instance: None });
+            machine.raise_xid(Xid { gpu, code: 79, instance: None });
             machine.gpus[gpu.0 as usize].uuid.clone()
         })?;
         let says = |view: &gpuwright_agent::NodeView, text| {
@@ -193,6 +193,8 @@ impl Run<'_> {
         self.expect(node, "the fault", |view| says(view, "Xid 79")).await;
         self.patch(node, json!({"annotations": {gpuwright_api::CORDON_ANNOTATION: uuid}})).await?;
         self.expect(node, "the cordon", |view| says(view, "cordoned")).await;
+        // A real repair would end the GPU's pods, which the soak counts.
+        simulator(self.cluster, node)?.with(|machine| machine.gpus[gpu.0 as usize].recovery_action = 0)?;
         self.patch(node, json!({"annotations": {gpuwright_api::CORDON_ANNOTATION: null}})).await
     }
 

@@ -39,19 +39,17 @@ pub async fn examine(args: &Args, hardware: &HardwareArgs) -> Examination {
     match hardware.inventory().await {
         Err(error) => found.push(Topic::Driver.problem(format!("{error:#}"), DRIVER_FIX)),
         Ok(inventory) => {
-            found.extend(
-                inventory
-                    .unreadable
-                    .iter()
-                    .map(|gpu| Topic::Gpu.problem(gpu, "read the kernel's log for Xids, and reboot")),
-            );
+            found.extend(inventory.unreadable.iter().map(|gpu| Topic::Gpu.problem(gpu, gpu.failure.fix())));
             gpus = inventory.gpus;
         }
     }
-    let fault = |gpu: &Gpu| {
-        Some(Topic::Gpu.problem(format!("GPU {} has a memory fault", gpu.index), gpu.memory_fault.as_ref()?))
-    };
-    found.extend(gpus.iter().filter_map(withheld_mig).chain(gpus.iter().filter_map(fault)));
+    found.extend(gpus.iter().filter_map(withheld_mig));
+    for gpu in &gpus {
+        let faults = gpuwright_planner::reported_faults(gpu, &gpu.health);
+        found.extend(
+            faults.iter().map(|fault| Topic::Gpu.problem(format!("GPU {} has a fault", gpu.index), fault)),
+        );
+    }
     found.extend(kubelet(args, &gpus).await);
     found.extend(
         gpuwright_machine::runtime_setup(&args.host_root_mount)

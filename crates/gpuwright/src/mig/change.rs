@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use gpuwright_formats::Stage;
-use gpuwright_machine::{Code, Failure, Gpus, Job, Lock, Obstacle, Reset, carry_out};
+use gpuwright_machine::{Code, Failure, Gpus, Job, Lock, Obstacle, Progress, Reset, carry_out};
 use gpuwright_model::{Change, Gpu, GpuIndex, Holds, Intent, Inventory, MigMode, Role, Step, Verdict, join};
 use gpuwright_planner::plan_gpu;
 use tokio::sync::watch;
@@ -22,6 +22,8 @@ const POLL: Duration = Duration::from_millis(200);
 /// Between attempts that the driver has to turn down, which cost more than a look.
 const RETRY: Duration = Duration::from_secs(2);
 const PROGRESS: Duration = Duration::from_secs(10);
+/// At boot the fabric manager is often still starting, so this wait needs no `--wait`.
+const FABRIC_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What a GPU that can never comply means for the others.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,6 +51,8 @@ enum Remedy {
     None,
     /// Another attempt after this long may work.
     Wait(Duration),
+    /// The GPU has to join its NVLink fabric first.
+    Fabric,
     Reboot,
 }
 
@@ -192,10 +196,11 @@ impl Run<'_> {
         setbacks: &mut Setbacks,
         interrupted: &watch::Receiver<bool>,
     ) {
-        let deadline = Instant::now() + self.args.wait;
+        let began = Instant::now();
         let mut shown: Option<(String, Instant)> = None;
         loop {
             let (mut waiting, mut pause) = (Setbacks::default(), POLL);
+            let mut wait = self.args.wait;
             let attempt = async |gpu: &&Gpu| {
                 if *interrupted.borrow() {
                     return Err(Setback::lasting("interrupted"));
@@ -209,17 +214,19 @@ impl Run<'_> {
                         pause = pause.max(needs);
                         waiting.0.insert(gpu.index, setback);
                     }
+                    Err(setback @ Setback { remedy: Remedy::Fabric, .. }) => {
+                        pause = pause.max(RETRY);
+                        wait = wait.max(FABRIC_TIMEOUT);
+                        waiting.0.insert(gpu.index, setback);
+                    }
                     Err(setback) => drop(setbacks.0.insert(gpu.index, setback)),
                 }
             }
             due.retain(|gpu| waiting.0.contains_key(&gpu.index));
-            let left = deadline.saturating_duration_since(Instant::now());
+            let left = wait.saturating_sub(began.elapsed());
             if due.is_empty() || left.is_zero() {
-                let advice = if self.args.wait.is_zero() {
-                    "; --wait DURATION waits for that"
-                } else {
-                    "; the wait is over"
-                };
+                let advice =
+                    if wait.is_zero() { "; --wait DURATION waits for that" } else { "; the wait is over" };
                 waiting.0.values_mut().for_each(|setback| setback.text += advice);
                 return setbacks.0.append(&mut waiting.0);
             }
@@ -251,13 +258,14 @@ impl Run<'_> {
         tracing::debug!("GPU {}: {}", gpu.index, plan::summary(&gpu, &change));
         let reset = if self.skip_reset { Reset::Never } else { Reset::IfNeeded };
         let job = Job { gpu, role: role.clone(), familiar: Vec::new(), change, reset };
-        let Err(failure) = carry_out(self.gpus, &job, &()).await else { return Ok(()) };
+        let Err(failure) = carry_out(self.gpus, &job, &(), &Progress::default()).await else { return Ok(()) };
         let remedy = match &failure {
             Failure::ModePending { obstacle: Obstacle::ResetSkipped, .. } if !sets_instances(&job.change) => {
                 output::remark(format_args!("warning: GPU {}: {failure}", known.index));
                 return Ok(());
             }
             Failure::Outdated => Remedy::Wait(POLL),
+            Failure::FabricStarting => Remedy::Fabric,
             Failure::ModePending { obstacle: Obstacle::NeedsReboot, .. } => Remedy::Reboot,
             Failure::ModePending { obstacle: Obstacle::Busy(_), .. } => Remedy::Wait(RETRY),
             Failure::Driver(error, _) if error.code() == Some(Code::IN_USE) => Remedy::Wait(RETRY),

@@ -66,7 +66,11 @@ pub async fn run_as_plugin() -> Result<()> {
     let hardware =
         link.backend.open(PLUGIN_LINK, &container_driver_root(link.driver_root_ctr_path, &file), None)?;
     if link.fail_on_init_error.or(file.fail_on_init_error).unwrap_or(true) {
-        hardware.gpus.open().await.context("with FAIL_ON_INIT_ERROR=false this would be waited for")?;
+        hardware
+            .gpus
+            .driver(gpuwright_machine::Depth::Quick)
+            .await
+            .context("with FAIL_ON_INIT_ERROR=false this would be waited for")?;
     }
     let plugin = &link.plugin;
     let pod_resources = Some(plugin.pod_resources_dir.as_path()).filter(|folder| folder.is_dir());

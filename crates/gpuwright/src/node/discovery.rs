@@ -103,7 +103,7 @@ impl Link {
             Err(error) if settings.fail_on_init_error != Some(false) => return Err(error.into()),
             inventory => inventory.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default(),
         };
-        ensure!(inventory.unreadable.iter().all(|gpu| gpu.lost), "{}", join(&inventory.unreadable));
+        ensure!(inventory.unreadable.iter().all(|gpu| gpu.is_lost()), "{}", join(&inventory.unreadable));
         let files = HostInstallation {
             roots: hardware.roots,
             host: None,

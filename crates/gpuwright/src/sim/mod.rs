@@ -4,15 +4,16 @@ mod driver_root;
 mod fault;
 mod fleet;
 mod mps_control;
+mod set;
 pub mod smi;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use gpuwright_model::{DeviceId, Fabric, Gpu, GpuIndex, PciAddress, PciFunction, PciId, join};
-use gpuwright_sim::{Capture, Client, Iommu, Machine, SimGpu, Xid, catalogue};
+use gpuwright_model::{DeviceId, Gpu, GpuIndex, PciAddress, PciFunction, join};
+use gpuwright_sim::{Capture, Machine, Xid, catalogue};
 
-use crate::hardware::{HardwareArgs, driver_version};
+use crate::hardware::HardwareArgs;
 use crate::output::{self, Format};
 
 /// As Cargo names it.
@@ -57,7 +58,7 @@ pub enum Command {
     /// Unload the driver and load it again, which loses the same
     ReloadDriver,
     /// Change the machine's circumstances
-    Set(SetArgs),
+    Set(set::Args),
     /// Make driver calls fail, take long, or hang
     Fault(fault::Args),
     /// Print how often each changing call was made, as JSON
@@ -76,47 +77,6 @@ pub enum Command {
     /// What its nvidia-cuda-mps-control runs
     #[command(hide = true)]
     MpsControl { arguments: Vec<String> },
-}
-
-#[derive(clap::Args)]
-pub struct SetArgs {
-    /// The GPU that the other flags are about [default: all]
-    #[arg(long, value_name = "INDEX")]
-    gpu: Option<usize>,
-    /// False is a GPU passed through to a VM, where a mode change waits for a reboot
-    #[arg(long, value_name = "BOOL")]
-    resettable: Option<bool>,
-    /// A mode change on Ampere stays pending until nvidia-smi resets the GPU
-    #[arg(long, value_name = "BOOL")]
-    needs_explicit_reset: Option<bool>,
-    /// Workstation cards report no MIG in this mode
-    #[arg(long, value_name = "BOOL")]
-    graphics_display_mode: Option<bool>,
-    /// Fallen off the bus
-    #[arg(long, value_name = "BOOL")]
-    lost: Option<bool>,
-    /// Uncorrectable ECC errors, which a reset clears
-    #[arg(long, value_name = "COUNT")]
-    ecc_errors: Option<u64>,
-    /// A memory fault that no reset clears
-    #[arg(long, value_name = "BOOL")]
-    row_remap_failed: Option<bool>,
-    /// none, starting, ready, failed, or a clique such as 11111111-2222-3333-4444-555555555555.1
-    #[arg(long, value_name = "STATE")]
-    fabric: Option<String>,
-    /// The monitors that have the GPU open; "" for none
-    #[arg(long, value_name = "NAME,…")]
-    clients: Option<String>,
-    #[arg(long, value_name = "0xDDDDVVVV")]
-    pci_id: Option<PciId>,
-    /// Whether the machine's kernel module is loaded
-    #[arg(long, value_name = "BOOL")]
-    driver_loaded: Option<bool>,
-    /// Install another driver, which loses what a reload loses
-    #[arg(long, value_name = "VERSION", value_parser = driver_version)]
-    driver_version: Option<String>,
-    #[arg(long, value_parser = ["off", "on", "iommufd"])]
-    iommu: Option<String>,
 }
 
 pub async fn run(command: Command, hardware: &HardwareArgs) -> Result<()> {
@@ -215,63 +175,10 @@ fn xid(machine: &mut Machine, index: GpuIndex, code: u32, device: Option<String>
         found.with_context(|| format!("GPU {index} has no MIG device {uuid}; it has {}", join(gpu.devices())))
     };
     let instance = device.map(find).transpose()?;
-    machine.xids.push(Xid { gpu: index, code, instance });
+    machine.raise_xid(Xid { gpu: index, code, instance });
     Ok(())
-}
-
-fn fabric(state: &str) -> Result<Option<Fabric>> {
-    Ok(Some(match state {
-        "none" => return Ok(None),
-        "starting" => Fabric::Starting,
-        "failed" => Fabric::Failed,
-        "ready" => Fabric::Ready { clique: None },
-        clique if clique.contains('.') => Fabric::Ready { clique: Some(clique.to_owned()) },
-        _ => return Err(anyhow!("{state:?} is not none, starting, ready, failed or a clique")),
-    }))
 }
 
 fn no_such_gpu(index: usize, count: usize) -> anyhow::Error {
     anyhow!("there is no GPU {index}; there are {}", join(0..count))
-}
-
-impl SetArgs {
-    fn apply(&self, machine: &mut Machine) -> Result<()> {
-        let count = machine.gpus.len();
-        let gpus: &mut [SimGpu] = match self.gpu {
-            Some(index) => {
-                std::slice::from_mut(machine.gpus.get_mut(index).ok_or_else(|| no_such_gpu(index, count))?)
-            }
-            None => &mut machine.gpus,
-        };
-        for gpu in gpus {
-            gpu.resettable = self.resettable.unwrap_or(gpu.resettable);
-            gpu.graphics_display_mode = self.graphics_display_mode.unwrap_or(gpu.graphics_display_mode);
-            gpu.needs_explicit_reset = self.needs_explicit_reset.unwrap_or(gpu.needs_explicit_reset);
-            gpu.ecc_errors = self.ecc_errors.unwrap_or(gpu.ecc_errors);
-            gpu.row_remap_failed = self.row_remap_failed.unwrap_or(gpu.row_remap_failed);
-            gpu.fabric = self.fabric.as_deref().map_or(Ok(gpu.fabric.clone()), fabric)?;
-            gpu.lost = self.lost.unwrap_or(gpu.lost);
-            gpu.pci_id = self.pci_id.unwrap_or(gpu.pci_id);
-            if let Some(names) = &self.clients {
-                gpu.clients =
-                    names.split_terminator(',').map(|name| Client { name: name.to_owned() }).collect();
-            }
-        }
-        machine.pci.iommu = match self.iommu.as_deref() {
-            Some("off") => Iommu::Off,
-            Some("iommufd") => Iommu::Iommufd,
-            Some(_) => Iommu::On,
-            None => machine.pci.iommu,
-        };
-        if let Some(version) = &self.driver_version {
-            machine.driver_version = version.clone();
-            machine.reload_driver();
-        }
-        match self.driver_loaded {
-            Some(true) if !machine.driver_loaded => machine.reload_driver(),
-            Some(loaded) => machine.driver_loaded = loaded,
-            None => {}
-        }
-        Ok(())
-    }
 }

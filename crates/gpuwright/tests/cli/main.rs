@@ -23,6 +23,7 @@ mod plugin;
 mod recordings;
 mod report;
 mod roles;
+mod sick_gpus;
 mod simulator;
 mod smi;
 

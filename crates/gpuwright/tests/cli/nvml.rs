@@ -199,3 +199,10 @@ fn with_tools_no_error_that_the_header_documents_passes_for_success() {
     }
     assert!(tried > 120, "only {tried} codes were found in the header");
 }
+
+#[test]
+fn the_nvml_process_finds_the_cuda_library_and_so_the_cuda_labels() {
+    let host = Host::new(H100).with_driver_root();
+    let plan = host.on_nvml("plan -c all-disabled -o json").json();
+    assert_eq!(plan["labels"]["nvidia.com/cuda.runtime-version.full"], "13.0");
+}

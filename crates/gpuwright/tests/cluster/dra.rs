@@ -137,15 +137,15 @@ fn unchanged_pods_take_turns_on_one_gpu_nvidias_claims_run_and_mishaps_leak_noth
             says(cluster, "doctor", true, &["0 problems, 0 warnings"]).await?;
 
             cluster.machine(|machine| {
-                machine.xids.push(gpuwright_sim::Xid {
+                machine.raise_xid(gpuwright_sim::Xid {
                     gpu: gpuwright_model::GpuIndex(1),
-                    code: 94,
+                    code: 61,
                     instance: None,
                 })
             });
             let taints = "get resourceslices -o jsonpath={.items[*].spec.devices[*].taints[*].value}";
             cluster
-                .until("the taint", async || Ok((cluster.kubectl(taints).await? == "94").then_some(())))
+                .until("the taint", async || Ok((cluster.kubectl(taints).await? == "61").then_some(())))
                 .await?;
             cluster.kubectl("delete pod shared").await?;
             follow(cluster, "{hidden: true}").await?;

@@ -104,7 +104,7 @@ fn the_largest_count_that_a_refusal_names_does_become_allocatable() -> Result<()
         choose(cluster, 7841).await?;
         serves(cluster, &agent, 8 * 7841).await?;
         // The list is longest with every device Unhealthy.
-        cluster.machine(|machine| machine.gpus.iter_mut().for_each(|gpu| gpu.ecc_errors = 1));
+        cluster.machine(|machine| machine.gpus.iter_mut().for_each(|gpu| gpu.row_remap_failed = true));
         cluster
             .node_until("the faults", |node| {
                 node.count(GPU) == 0 && node.health.as_ref().is_some_and(|health| !health.ok)
@@ -208,7 +208,7 @@ fn through_cdi_a_program_in_a_pod_sees_only_its_device_and_a_cordon_lets_a_reset
 
         let index = gpuwright_model::GpuIndex(1);
         cluster.machine(|machine| {
-            machine.xids.push(gpuwright_sim::Xid { gpu: index, code: 119, instance: None })
+            machine.raise_xid(gpuwright_sim::Xid { gpu: index, code: 119, instance: None })
         });
         let node = cluster
             .node_until("the fault", |node| {

@@ -1,21 +1,27 @@
 //! The calls that change a GPU.
 
-use gpuwright_model::{ComputeSlot, GpuUuid, InstanceId, MigMode};
+use gpuwright_model::{ComputeSlot, GpuIndex, GpuUuid, InstanceId, MigMode};
 
 use super::ffi::GpuInstance;
-use super::{Nvml, enumerate};
+use super::{Nvml, enumerate, locked};
 use crate::{Call, Code, DriverError, Reply, device_nodes};
 
 impl Nvml {
-    pub(crate) fn perform(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
-        self.dispatch(gpu, call).map_err(|error| match error.code() {
+    pub(crate) fn perform(&self, index: GpuIndex, uuid: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
+        let reply = self.dispatch(index, uuid, call);
+        locked(&self.state_of(index).cache).invalidate();
+        reply.map_err(|error| match error.code() {
             Some(code) => DriverError::refused(call, code),
             None => error,
         })
     }
 
-    fn dispatch(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
-        let device = self.device(gpu)?;
+    fn dispatch(&self, index: GpuIndex, uuid: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
+        let device = self.library.device(index.0)?;
+        // The driver's indices move when a GPU comes or goes.
+        if device.uuid()? != uuid.as_str() {
+            return Err(DriverError::refused(call, Code::NOT_FOUND));
+        }
         match call {
             Call::SetMode(mode) => match device.set_mig_mode((mode == MigMode::On).into())? {
                 0 => {}
@@ -30,7 +36,8 @@ impl Nvml {
                 device.instance(instance.0)?.compute_instance(compute.0)?.destroy()?
             }
             Call::DestroyInstance { instance } => device.instance(instance.0)?.destroy()?,
-            Call::MakeDeviceNodes => device_nodes::make(&self.roots, &self.gpu(gpu)?)?,
+            Call::MakeDeviceNodes => device_nodes::make(&self.roots, &self.describe(device, index)?.gpu)?,
+            Call::SetPersistence(on) => device.set_persistence(on)?,
             // The parent process does this, with the library closed.
             Call::Reset => return Err(DriverError::refused(call, Code::NOT_SUPPORTED)),
         }

@@ -2,13 +2,14 @@
 //!
 //! Handles borrow the [`Library`], and are looked up anew for each request, since they die with their instance.
 
-use std::ffi::{CString, c_char};
+use std::ffi::c_char;
 use std::path::Path;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::time::Duration;
 
 use nvml_wrapper_sys::bindings as sys;
 
+use super::timing::timed;
 use crate::{Code, DriverError};
 
 type Result<T> = std::result::Result<T, DriverError>;
@@ -20,7 +21,7 @@ macro_rules! call {
             Err(_) => Err(DriverError::TooOld(stringify!($name).to_owned())),
             // SAFETY: the signature comes from NVML's header. Handles were returned by this library, and each
             // pointer is to a live local of the declared type or to a buffer of the length that NVML asks for.
-            Ok(function) => match unsafe { function($($argument),*) } {
+            Ok(function) => match timed(stringify!($name), || unsafe { function($($argument),*) }) {
                 0 => Ok(()),
                 code => Err(DriverError::refused(stringify!($name), Code(code))),
             },
@@ -85,6 +86,9 @@ plain!(
 plain!(sys::nvmlComputeInstanceProfileInfo_t, sys::nvmlComputeInstancePlacement_t);
 
 plain!(i32, u64, sys::nvmlEventSet_t, sys::nvmlEventData_t, sys::nvmlGpuFabricInfo_t);
+plain!(sys::nvmlGpuFabricInfo_v2_t, sys::nvmlFieldValue_t);
+
+pub(super) type ProcessInfo = sys::nvmlProcessInfo_t;
 
 fn blank<T: Plain>() -> T {
     // SAFETY: promised by `Plain`.
@@ -96,11 +100,27 @@ pub(super) fn text(buffer: &[c_char]) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-/// With its event set, once there is one.
-pub(super) struct Library(Box<sys::NvmlLib>, OnceLock<sys::nvmlEventSet_t>);
+/// It is never shut down after use: the process is killed, and the kernel closes its handles.
+pub(super) struct Library(Box<sys::NvmlLib>);
+
+/// The events of one GPU.
+pub(super) struct EventSet<'a>(&'a sys::NvmlLib, sys::nvmlEventSet_t);
 
 // SAFETY: NVML is thread-safe, its header says, and the pointer is a handle that only NVML looks behind.
-unsafe impl Sync for Library {}
+unsafe impl Send for EventSet<'_> {}
+
+pub(super) enum Event {
+    /// With the IDs of the GPU instance and the compute instance, if it happened on one.
+    Xid {
+        code: u32,
+        instance_ids: Option<(u32, u32)>,
+    },
+    MigChange,
+    Other,
+}
+
+const XID_EVENT: u64 = sys::nvmlEventTypeXidCriticalError as u64;
+const MIG_CHANGE_EVENT: u64 = sys::nvmlEventMigConfigChange as u64;
 
 /// A GPU or a MIG device.
 #[derive(Clone, Copy)]
@@ -114,9 +134,7 @@ pub(super) struct ComputeInstance<'a>(&'a sys::NvmlLib, sys::nvmlComputeInstance
 impl Library {
     pub fn load(path: &Path) -> std::result::Result<Self, String> {
         // SAFETY: loading runs the library's initialisers. It is the driver's, named by the administrator.
-        unsafe { sys::NvmlLib::new(path) }
-            .map(|lib| Self(Box::new(lib), OnceLock::new()))
-            .map_err(|error| error.to_string())
+        unsafe { sys::NvmlLib::new(path) }.map(|lib| Self(Box::new(lib))).map_err(|error| error.to_string())
     }
 
     pub fn init(&self) -> Result<()> {
@@ -132,24 +150,8 @@ impl Library {
         get!(self.0, nvmlSystemGetCudaDriverVersion_v2()).map(i32::unsigned_abs)
     }
 
-    pub fn listen(&self, device: Device) -> Result<()> {
-        let set = self.1.get().copied().map_or_else(|| get!(self.0, nvmlEventSetCreate()), Ok)?;
-        call!(
-            self.0,
-            nvmlDeviceRegisterEvents(
-                device.1,
-                sys::nvmlEventTypeXidCriticalError.into(),
-                *self.1.get_or_init(|| set)
-            )
-        )
-    }
-
-    /// The GPU, the Xid, and the two instance IDs. Fails at once if there is no event.
-    pub fn next_xid(&self) -> Result<(Device<'_>, u64, [u32; 2])> {
-        let set = *self.1.get().ok_or_else(|| DriverError::refused("waiting for events", Code::NOT_FOUND))?;
-        let mut event: sys::nvmlEventData_t = blank();
-        call!(self.0, nvmlEventSetWait_v2(set, &raw mut event, 0))?;
-        Ok((Device(&self.0, event.device), event.eventData, [event.gpuInstanceId, event.computeInstanceId]))
+    pub fn shutdown(&self) -> Result<()> {
+        call!(self.0, nvmlShutdown())
     }
 
     pub fn driver_version(&self) -> Result<String> {
@@ -163,23 +165,48 @@ impl Library {
     pub fn device(&self, index: u32) -> Result<Device<'_>> {
         get!(self.0, nvmlDeviceGetHandleByIndex_v2(index)).map(|handle| Device(&self.0, handle))
     }
+}
 
-    pub fn device_by_uuid(&self, uuid: &str) -> Result<Device<'_>> {
-        let uuid = CString::new(uuid).unwrap_or_default();
-        get!(self.0, nvmlDeviceGetHandleByUUID(uuid.as_ptr())).map(|handle| Device(&self.0, handle))
+impl EventSet<'_> {
+    /// Fails with `TIMEOUT` if no event comes.
+    pub fn wait(&self, longest: Duration) -> Result<Event> {
+        let milliseconds = longest.as_millis().try_into().unwrap_or(u32::MAX);
+        let mut event: sys::nvmlEventData_t = blank();
+        call!(self.0, nvmlEventSetWait_v2(self.1, &raw mut event, milliseconds))?;
+        let ids = [event.gpuInstanceId, event.computeInstanceId];
+        Ok(match event.eventType {
+            XID_EVENT => Event::Xid {
+                code: event.eventData.try_into().unwrap_or(u32::MAX),
+                instance_ids: (!ids.contains(&u32::MAX)).then_some(ids.into()),
+            },
+            MIG_CHANGE_EVENT => Event::MigChange,
+            _ => Event::Other,
+        })
     }
 }
 
-impl Drop for Library {
+impl Drop for EventSet<'_> {
     fn drop(&mut self) {
-        // Nothing can be done about a failure: the process is about to end.
-        let _: Result<()> = call!(self.0, nvmlShutdown());
+        // A set is only dropped after a failed registration, whose error is the one to report.
+        let _: Result<()> = call!(self.0, nvmlEventSetFree(self.1));
     }
 }
 
 impl<'a> Device<'a> {
-    pub fn index(self) -> Result<u32> {
-        get!(self.0, nvmlDeviceGetIndex(self.1))
+    /// Starts recording Xid errors, and changes to the MIG instances if the GPU reports those.
+    pub fn subscribe(self) -> Result<EventSet<'a>> {
+        let supported: u64 = get!(self.0, nvmlDeviceGetSupportedEventTypes(self.1))?;
+        let set = EventSet(self.0, get!(self.0, nvmlEventSetCreate())?);
+        call!(self.0, nvmlDeviceRegisterEvents(self.1, XID_EVENT | (supported & MIG_CHANGE_EVENT), set.1))?;
+        Ok(set)
+    }
+
+    pub fn persistence(self) -> Result<bool> {
+        get!(self.0, nvmlDeviceGetPersistenceMode(self.1)).map(|mode: u32| mode != 0)
+    }
+
+    pub fn set_persistence(self, on: bool) -> Result<()> {
+        call!(self.0, nvmlDeviceSetPersistenceMode(self.1, on.into()))
     }
 
     pub fn uuid(self) -> Result<String> {
@@ -226,33 +253,37 @@ impl<'a> Device<'a> {
         (state != 0).then(|| get!(self.0, nvmlDeviceGetNvLinkRemotePciInfo_v2(self.1, link))).transpose()
     }
 
+    /// The unversioned call is deprecated, and drivers before R550 have no other.
     pub fn fabric(self) -> Result<sys::nvmlGpuFabricInfo_t> {
-        get!(self.0, nvmlDeviceGetGpuFabricInfo(self.1))
+        const VERSION: u32 = 36 | (2 << 24);
+        const _: () = assert!(size_of::<sys::nvmlGpuFabricInfo_v2_t>() == 36);
+        let mut info = sys::nvmlGpuFabricInfo_v2_t { version: VERSION, ..blank() };
+        match call!(self.0, nvmlDeviceGetGpuFabricInfoV(self.1, (&raw mut info).cast())) {
+            Err(DriverError::TooOld(_)) => get!(self.0, nvmlDeviceGetGpuFabricInfo(self.1)),
+            result => result.map(|()| sys::nvmlGpuFabricInfo_t {
+                clusterUuid: info.clusterUuid,
+                status: info.status,
+                cliqueId: info.cliqueId,
+                state: info.state,
+            }),
+        }
     }
 
-    /// Since the last reset.
-    pub fn uncorrected_errors(self) -> Result<u64> {
-        let kind = sys::nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED;
-        get!(
-            self.0,
-            nvmlDeviceGetTotalEccErrors(self.1, kind, sys::nvmlEccCounterType_enum_NVML_VOLATILE_ECC)
-        )
-    }
-
-    /// Whether a remapping is pending, and whether one has failed.
-    pub fn remapped_rows(self) -> Result<(bool, bool)> {
-        let (mut corrected, mut uncorrected, mut pending, mut failed) = (0, 0, 0, 0);
-        call!(
-            self.0,
-            nvmlDeviceGetRemappedRows(
-                self.1,
-                &raw mut corrected,
-                &raw mut uncorrected,
-                &raw mut pending,
-                &raw mut failed
-            )
-        )?;
-        Ok((pending != 0, failed != 0))
+    /// The values of `NVML_FI_*` fields that are unsigned numbers. `None` for each that the driver did not give.
+    pub fn fields<const N: usize>(self, ids: [u32; N]) -> Result<[Option<u64>; N]> {
+        let mut fields = ids.map(|id| sys::nvmlFieldValue_t { fieldId: id, ..blank() });
+        call!(self.0, nvmlDeviceGetFieldValues(self.1, N.try_into().unwrap_or(0), fields.as_mut_ptr()))?;
+        Ok(fields.map(|field| {
+            // SAFETY: every byte of the union was zeroed, and any bytes are a valid integer.
+            let (narrow, wide) = unsafe { (field.value.uiVal, field.value.ullVal) };
+            match field.valueType {
+                _ if field.nvmlReturn != 0 => None,
+                sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT => Some(narrow.into()),
+                sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG
+                | sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG => Some(wide),
+                _ => None,
+            }
+        }))
     }
 
     /// The current mode and the pending one.
@@ -316,8 +347,8 @@ impl<'a> Device<'a> {
         ))
     }
 
-    pub fn compute_processes(self) -> Result<Vec<u32>> {
-        pids(|count, infos| {
+    pub fn compute_processes(self) -> Result<Vec<ProcessInfo>> {
+        processes(|count, infos| {
             match call!(self.0, nvmlDeviceGetComputeRunningProcesses_v3(self.1, count, infos)) {
                 Err(DriverError::TooOld(_)) => {
                     call!(self.0, nvmlDeviceGetComputeRunningProcesses_v2(self.1, count, infos))
@@ -327,8 +358,8 @@ impl<'a> Device<'a> {
         })
     }
 
-    pub fn graphics_processes(self) -> Result<Vec<u32>> {
-        pids(|count, infos| {
+    pub fn graphics_processes(self) -> Result<Vec<ProcessInfo>> {
+        processes(|count, infos| {
             match call!(self.0, nvmlDeviceGetGraphicsRunningProcesses_v3(self.1, count, infos)) {
                 Err(DriverError::TooOld(_)) => {
                     call!(self.0, nvmlDeviceGetGraphicsRunningProcesses_v2(self.1, count, infos))
@@ -340,14 +371,14 @@ impl<'a> Device<'a> {
 }
 
 /// Processes come and go between learning their number and reading them, so this asks with room to spare.
-fn pids(ask: impl Fn(*mut u32, *mut sys::nvmlProcessInfo_t) -> Result<()>) -> Result<Vec<u32>> {
-    let mut room: u32 = 32;
+fn processes(ask: impl Fn(*mut u32, *mut ProcessInfo) -> Result<()>) -> Result<Vec<ProcessInfo>> {
+    let mut room: u32 = 256;
     loop {
         let (mut count, mut infos) = (room, vec![blank::<sys::nvmlProcessInfo_t>(); 2 * room as usize]);
         match ask(&raw mut count, infos.as_mut_ptr()) {
             Err(error) if error.code() == Some(Code::INSUFFICIENT_SIZE) && room < 1 << 16 => room *= 8,
             result => {
-                return result.map(|()| infos.iter().take(count as usize).map(|info| info.pid).collect());
+                return result.map(|()| infos.into_iter().take(count as usize).collect());
             }
         }
     }

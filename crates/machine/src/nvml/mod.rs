@@ -1,28 +1,47 @@
 //! The GPUs as NVML shows them. Every call blocks, so this runs only in the worker process.
 
 mod change;
+mod events;
 #[allow(unsafe_code)]
 mod ffi;
+mod health;
 mod read;
-mod vitals;
+mod refresh;
+mod timing;
+mod topology;
 
-use std::sync::OnceLock;
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use gpuwright_model::{GpuIndex, GpuUuid, Link, join};
+use gpuwright_model::{Gpu, GpuIndex, Xid, join};
 
-use crate::{Code, DriverError, Roots};
+pub(crate) use self::timing::call_times;
+use crate::{Code, Depth, Driver, DriverError, Roots};
+
+type ReportXid = Box<dyn Fn(Xid) + Send + Sync>;
 
 pub(crate) struct Nvml {
     library: ffi::Library,
     roots: Roots,
-    /// The GPUs that must not be opened.
-    untouched: Vec<GpuIndex>,
-    /// Hundreds of calls, whose answers do not change.
-    links: OnceLock<Vec<Link>>,
+    report_xid: ReportXid,
+    driver: Mutex<Option<Driver>>,
+    gpus: Mutex<BTreeMap<GpuIndex, Arc<GpuState>>>,
+}
+
+/// What this process keeps about one GPU. No lock is held during a call to the library.
+#[derive(Default)]
+struct GpuState {
+    cache: Mutex<refresh::Cache>,
+    has_listener: AtomicBool,
 }
 
 impl Nvml {
-    pub(crate) fn open(roots: Roots, untouched: Vec<GpuIndex>) -> Result<Self, DriverError> {
+    pub(crate) fn open(
+        roots: Roots,
+        may_open_all_gpus: bool,
+        report_xid: ReportXid,
+    ) -> Result<Self, DriverError> {
         let not_found = |detail: &str| {
             let list = |paths: Vec<std::path::PathBuf>| join(paths.iter().map(|path| path.display()));
             let (folders, places) = (list(roots.library_folders()), list(roots.places().collect()));
@@ -40,8 +59,10 @@ impl Nvml {
                 .map_err(|_| not_found(", and the dynamic loader does not find it"))?,
             None => return Err(not_found("")),
         };
-        match if untouched.is_empty() { library.init() } else { library.init_without_gpus() } {
-            Ok(()) => Ok(Self { library, roots, untouched, links: OnceLock::new() }).inspect(Self::listen),
+        match initialize(&library, may_open_all_gpus) {
+            Ok(()) => {
+                Ok(Self { library, roots, report_xid, driver: Mutex::default(), gpus: Mutex::default() })
+            }
             Err(error) if error.code() == Some(Code::DRIVER_NOT_LOADED) => {
                 Err(DriverError::NoDriver(error.to_string()))
             }
@@ -49,20 +70,93 @@ impl Nvml {
         }
     }
 
-    fn indices(&self) -> Result<Vec<u32>, DriverError> {
-        Ok((0..self.library.device_count()?)
-            .filter(|index| !self.untouched.contains(&GpuIndex(*index)))
-            .collect())
+    pub(crate) fn driver(&self, depth: Depth) -> Result<Driver, DriverError> {
+        let gpu_count = self.library.device_count()?;
+        let earlier = locked(&self.driver).clone();
+        if let Some(driver) = earlier.filter(|driver| depth == Depth::Quick && driver.gpu_count == gpu_count)
+        {
+            return Ok(driver);
+        }
+        let driver = Driver {
+            version: self.library.driver_version()?,
+            cuda_version: self.library.cuda_version().ok().map(|number| (number / 1000, number % 1000 / 10)),
+            gpu_count,
+        };
+        let earlier = locked(&self.driver).replace(driver.clone());
+        if earlier.is_some_and(|earlier| earlier != driver) {
+            locked(&self.gpus).values().for_each(|state| locked(&state.cache).invalidate());
+        }
+        Ok(driver)
     }
 
-    fn device(&self, uuid: &GpuUuid) -> Result<ffi::Device<'_>, DriverError> {
-        if self.untouched.is_empty() {
-            return self.library.device_by_uuid(uuid.as_str());
+    pub(crate) fn read(
+        &'static self,
+        index: GpuIndex,
+        depth: Depth,
+        listen: bool,
+    ) -> Result<Gpu, DriverError> {
+        let state = self.state_of(index);
+        // A GPU that answers again after a failure may have been reset.
+        self.read_with(&state, index, depth, listen).inspect_err(|_| locked(&state.cache).invalidate())
+    }
+
+    fn read_with(
+        &'static self,
+        state: &Arc<GpuState>,
+        index: GpuIndex,
+        depth: Depth,
+        listen: bool,
+    ) -> Result<Gpu, DriverError> {
+        let device = self.library.device(index.0)?;
+        if listen {
+            self.listen(device, state)?;
         }
-        // NVML's own search would open every GPU on its way.
-        let mut devices = self.indices()?.into_iter().filter_map(|index| self.library.device(index).ok());
-        let found = devices.find(|device| device.uuid().is_ok_and(|other| other == uuid.as_str()));
-        found.ok_or_else(|| DriverError::refused("finding the GPU", Code::NOT_FOUND))
+        let cached = locked(&state.cache).next_quick_read();
+        if depth == Depth::Quick
+            && let Some((gpu, slot)) = cached
+            && let Some(gpu) = self.refresh(device, gpu, slot)?
+        {
+            return Ok(gpu);
+        }
+        let version = locked(&state.cache).version();
+        let reading = self.describe(device, index)?;
+        locked(&state.cache).store(version, reading.clone());
+        Ok(reading.gpu)
+    }
+
+    pub(crate) fn listen_to(&'static self, index: GpuIndex) -> Result<(), DriverError> {
+        self.listen(self.library.device(index.0)?, &self.state_of(index))
+    }
+
+    fn state_of(&self, index: GpuIndex) -> Arc<GpuState> {
+        locked(&self.gpus).entry(index).or_default().clone()
+    }
+}
+
+/// NVML's usual start opens every GPU, and so hangs or fails with any one of them. Here each is opened on first use.
+fn initialize(library: &ffi::Library, may_open_all_gpus: bool) -> Result<(), DriverError> {
+    library.init_without_gpus()?;
+    if library.device_count()? > 0 {
+        return Ok(());
+    }
+    // The header does not promise that GPUs are counted before they are opened.
+    if !may_open_all_gpus {
+        return Err(DriverError::Host("the driver lists no GPU while one has to stay closed".to_owned()));
+    }
+    library.shutdown()?;
+    library.init()
+}
+
+/// Locks a mutex that guards plain data, which a panic elsewhere cannot have left half-written.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For a fact that a GPU can be used without: `None` if this GPU, driver or user cannot have it.
+fn optional<T>(result: Result<T, DriverError>) -> Result<Option<T>, DriverError> {
+    match result {
+        Err(DriverError::TooOld(_)) => Ok(None),
+        result => unless(&[Code::NOT_SUPPORTED, Code::NO_PERMISSION], result),
     }
 }
 

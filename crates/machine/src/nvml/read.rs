@@ -1,92 +1,64 @@
-//! From NVML's answers to an [`Inventory`].
+//! The full read: from NVML's answers to a [`Gpu`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwright_model::{
     ComputeId, ComputeInstance, ComputeProfileIndex, DeviceId, Engines, Gpu, GpuIndex, GpuUuid, Instance,
-    InstanceId, Inventory, Mig, MigMode, Minor, PciAddress, PciId, Placement, Process, Profile, ProfileId,
-    ProfileIndex, ProfileName, Suffix, UnreadableGpu,
+    InstanceId, Mig, MigMode, Minor, PciAddress, PciId, Placement, Process, Profile, ProfileId, ProfileIndex,
+    ProfileName, Suffix,
 };
 
 use super::ffi::{self, Device, GpuInstance};
-use super::{Nvml, enumerate, unless, vitals};
+use super::health::{fabric, health};
+use super::refresh::CachedGpu;
+use super::{Nvml, enumerate, optional, topology, unless};
 use crate::{Code, DriverError, clients};
 
 /// The MIG devices of a GPU, by the IDs of their GPU instance and compute instance, each with its slot.
 type MigDevices<'a> = BTreeMap<(u32, u32), (DeviceId, Device<'a>, u32)>;
 
 impl Nvml {
-    pub(crate) fn inventory(&self) -> Result<Inventory, DriverError> {
-        let mut inventory =
-            Inventory { driver_version: self.library.driver_version()?, ..Inventory::default() };
-        inventory.cuda_version =
-            self.library.cuda_version().ok().map(|number| (number / 1000, number % 1000 / 10));
-        for index in self.indices()? {
-            match self.library.device(index).and_then(|device| self.describe(device, GpuIndex(index))) {
-                Ok(gpu) => inventory.gpus.push(gpu),
-                Err(error) => {
-                    let lost = error.code() == Some(Code::GPU_IS_LOST);
-                    inventory.unreadable.push(UnreadableGpu {
-                        index: GpuIndex(index),
-                        cause: error.to_string(),
-                        lost,
-                    });
-                }
-            }
-        }
-        // NVML usually counts in PCI order but does not promise to, and config files depend on it.
-        let indices: Vec<_> = inventory.gpus.iter().map(|gpu| gpu.index).collect();
-        inventory.gpus.sort_by_key(|gpu| (gpu.pci_address.as_str().len(), gpu.pci_address.clone()));
-        inventory.gpus.iter_mut().zip(indices).for_each(|(gpu, index)| gpu.index = index);
-        inventory.links = self.links.get_or_init(|| self.links(&inventory.gpus)).clone();
-        Ok(inventory)
-    }
-
-    pub(crate) fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError> {
-        let device = self.device(uuid)?;
-        self.describe(device, GpuIndex(device.index()?))
-    }
-
-    fn describe(&self, device: Device, index: GpuIndex) -> Result<Gpu, DriverError> {
+    pub(super) fn describe(&self, device: Device, index: GpuIndex) -> Result<CachedGpu, DriverError> {
         let uuid = GpuUuid::new(device.uuid()?);
         let pci = device.pci()?;
         let pci_address = sysfs_address(&ffi::text(&pci.busId));
         let attribute = |name| {
             self.sysfs(&pci_address, name).map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned())
         };
-        let (numa_node, class) = (attribute("numa_node"), attribute("class"));
-        let vgpu_host = self.sysfs(&pci_address, "config").and_then(|config| vitals::vgpu_host(&config));
-        let memory_mib = unless(&[Code::NOT_SUPPORTED], device.memory())?.map(|memory| memory.total >> 20);
+        let numa_node = attribute("numa_node");
+        let class = attribute("class");
+        let vgpu_host = self.sysfs(&pci_address, "config").and_then(|config| topology::vgpu_host(&config));
+        let memory_mib = optional(device.memory())?.map(|memory| memory.total >> 20);
+        let minor = unless(&[Code::NOT_SUPPORTED], device.minor())?.ok_or(DriverError::NoMinorNumber)?;
 
-        let (mig, devices) = match modes(device)? {
-            None => (None, MigDevices::new()),
-            Some((current, pending)) => {
-                let (mut profiles, mut instances, mut devices) = Default::default();
-                if current == MigMode::On {
-                    profiles = self::profiles(device, memory_mib)?;
-                    devices = mig_devices(device)?;
-                    instances = self::instances(device, &profiles, &devices)?;
-                } else if let Some(listed) =
-                    unless(&[Code::NO_PERMISSION], self::profiles(device, memory_mib))?
-                {
-                    profiles = listed;
-                }
-                (Some(Mig { current, pending, profiles, instances }), devices)
+        let mut mig = modes(device)?.map(|(current, pending)| Mig {
+            current,
+            pending,
+            profiles: Vec::new(),
+            instances: Vec::new(),
+        });
+        let mut mig_slots = 0;
+        // The devices that can have processes.
+        let mut handles = vec![(uuid.device(), device)];
+        match &mut mig {
+            Some(mig) if mig.current == MigMode::On => {
+                mig.profiles = profiles(device, memory_mib)?;
+                mig_slots = device.mig_device_slots()?;
+                let devices = mig_devices(device, mig_slots)?;
+                mig.instances = instances(device, &mig.profiles, &devices)?;
+                handles = devices.into_values().map(|(id, handle, _)| (id, handle)).collect();
             }
-        };
-        let mut processes = Vec::new();
-        let whole =
-            mig.as_ref().is_none_or(|mig| mig.current == MigMode::Off).then(|| (uuid.device(), device));
-        for (id, handle) in whole.into_iter().chain(devices.into_values().map(|(id, handle, _)| (id, handle)))
-        {
-            let name = |pid| clients::process_name(&self.roots.proc(), pid);
-            processes.extend(pids(handle)?.into_iter().map(|pid| Process {
-                pid,
-                name: name(pid),
-                device: id.clone(),
-            }));
+            Some(mig) => {
+                mig.profiles =
+                    unless(&[Code::NO_PERMISSION], profiles(device, memory_mib))?.unwrap_or_default();
+            }
+            None => {}
         }
-        Ok(Gpu {
+        let mut processes = BTreeSet::new();
+        for (id, handle) in handles {
+            processes.extend(pids(handle)?.into_iter().map(|pid| (pid, id.clone())));
+        }
+        let gpu = Gpu {
             index,
             uuid,
             product: device.name()?,
@@ -95,19 +67,27 @@ impl Nvml {
             pci_address,
             pci_id: PciId(pci.pciDeviceId),
             pci_subsystem: PciId(pci.pciSubSystemId),
-            minor: Minor(device.minor()?),
+            minor: Minor(minor),
             // The kernel writes -1 where there is none.
             numa_node: numa_node.and_then(|text| text.parse().ok()),
             memory_mib,
             compute_capability: device.compute_capability()?,
             vbios: device.vbios().ok().filter(|version| !version.is_empty()),
             mig,
-            processes,
+            processes: self.named_processes(processes),
             pci_class: class.and_then(|text| u32::from_str_radix(text.trim_start_matches("0x"), 16).ok()),
             vgpu_host,
-            fabric: vitals::fabric(device),
-            memory_fault: vitals::memory_fault(device),
-        })
+            fabric: fabric(device)?,
+            health: health(device),
+            persistence: device.persistence().ok(),
+        };
+        Ok(CachedGpu { gpu, mig_slots })
+    }
+
+    pub(super) fn named_processes(&self, processes: BTreeSet<(u32, DeviceId)>) -> Vec<Process> {
+        let named =
+            |(pid, device)| Process { pid, name: clients::process_name(&self.roots.proc(), pid), device };
+        processes.into_iter().map(named).collect()
     }
 }
 
@@ -120,7 +100,7 @@ pub(super) fn sysfs_address(bus_id: &str) -> PciAddress {
     })
 }
 
-fn modes(device: Device) -> Result<Option<(MigMode, MigMode)>, DriverError> {
+pub(super) fn modes(device: Device) -> Result<Option<(MigMode, MigMode)>, DriverError> {
     let mode = |raw| if raw == 0 { MigMode::Off } else { MigMode::On };
     match device.mig_mode() {
         // A driver from before MIG can still serve whole GPUs.
@@ -137,16 +117,26 @@ fn profiles(device: Device, total_mib: Option<u64>) -> Result<Vec<Profile>, Driv
     for (index, info) in enumerate(|index| device.profile(index))? {
         // Some drivers list profiles with MIG off but not their placements, which is as good as hiding them.
         let Some(placements) = unless(&[Code::NOT_SUPPORTED], device.placements(info.id))? else { continue };
-        let suffix = Suffix::of(ProfileIndex(index)).unwrap_or_else(|| {
-            let name = device
-                .profile_name(index)
-                .unwrap_or_default()
-                .trim_start_matches("MIG ")
-                .parse::<ProfileName>();
-            name.map_or_else(|_| Suffix::Other(format!("+profile{index}").into()), |name| name.suffix)
-        });
+        let drivers_name =
+            || device.profile_name(index).ok()?.trim_start_matches("MIG ").parse::<ProfileName>().ok();
+        let suffix = Suffix::of(ProfileIndex(index))
+            .or_else(|| drivers_name().map(|name| name.suffix))
+            .unwrap_or_else(|| Suffix::Other(format!("+profile{index}").into()));
+        // Names follow from the GPU's memory size, as in NVIDIA's tools. Without that, the driver's own name serves.
+        let name = match total_mib {
+            Some(total_mib) => ProfileName::from_sizes(info.sliceCount, info.memorySizeMB, total_mib, suffix),
+            None => ProfileName {
+                suffix,
+                ..drivers_name().ok_or_else(|| {
+                    DriverError::refused(
+                        "naming the MIG profiles without the GPU's memory size",
+                        Code::NO_PERMISSION,
+                    )
+                })?
+            },
+        };
         profiles.push(Profile {
-            name: ProfileName::from_sizes(info.sliceCount, info.memorySizeMB, total_mib.unwrap_or(0), suffix),
+            name,
             index: ProfileIndex(index),
             id: ProfileId(info.id),
             max_instances: info.instanceCount,
@@ -165,9 +155,9 @@ fn profiles(device: Device, total_mib: Option<u64>) -> Result<Vec<Profile>, Driv
     Ok(profiles)
 }
 
-fn mig_devices(gpu: Device) -> Result<MigDevices, DriverError> {
+fn mig_devices(gpu: Device, slots: u32) -> Result<MigDevices, DriverError> {
     let mut devices = MigDevices::new();
-    for slot in 0..gpu.mig_device_slots()? {
+    for slot in 0..slots {
         // An empty slot is not the end.
         if let Some(device) = unless(&[Code::NOT_FOUND], gpu.mig_device(slot))? {
             devices.insert(device.instance_ids()?, (DeviceId::new(device.uuid()?), device, slot));
@@ -231,10 +221,8 @@ fn compute_instances(
 fn pids(device: Device) -> Result<Vec<u32>, DriverError> {
     let mut pids = Vec::new();
     for answer in [device.compute_processes(), device.graphics_processes()] {
-        pids.extend(unless(&[Code::NOT_SUPPORTED], answer)?.unwrap_or_default());
+        pids.extend(unless(&[Code::NOT_SUPPORTED], answer)?.into_iter().flatten().map(|process| process.pid));
     }
-    pids.sort_unstable();
-    pids.dedup();
     Ok(pids)
 }
 

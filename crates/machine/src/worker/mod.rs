@@ -5,56 +5,55 @@
 
 mod child;
 mod handle;
+mod probe;
+mod protocol;
+mod reset;
+mod supervisor;
+mod xid_queue;
 
-use std::io;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Inventory, Xid};
+use gpuwright_model::{Gpu, GpuIndex, GpuUuid, Link, Xid};
 use serde::de::DeserializeOwned;
-use tokio::sync::{RwLock, RwLockWriteGuard};
 
-use self::child::Request;
 pub use self::child::{WORKER_ARGUMENT, serve_worker};
 use self::handle::Worker;
-use crate::{Call, Code, DriverError, DriverGate, Gpus, Lock, LockFile, Reply, Roots, clients, within};
+use self::probe::Probe;
+use self::protocol::Request;
+use self::supervisor::Supervisor;
+use crate::nvml::locked;
+use crate::{
+    Call, CallTime, Code, Depth, Driver, DriverError, DriverGate, Gpus, Lock, LockFile, READING, Reply,
+    Roots, clients, within,
+};
 
 /// The real GPUs of this machine. The child starts at the first call, and again whenever it had to go.
 pub struct NvmlProcess {
-    program: PathBuf,
     roots: Roots,
     deadline: Duration,
     lock: LockFile,
     gate: Option<DriverGate>,
-    /// Calls about one GPU each share the driver. Whatever concerns them all has it to itself.
-    turn: RwLock<()>,
-    notes: Mutex<Notes>,
+    supervisor: Supervisor,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct Notes {
-    /// The one that new calls go to. An earlier one lasts until its calls have ended.
-    worker: Option<Arc<Worker>>,
-    xids: Vec<Xid>,
-    untouched: Vec<GpuIndex>,
-    /// After a driver reload or a reset by someone else, only a new library sees a GPU again.
-    missed_a_gpu: bool,
+struct State {
+    is_listening: bool,
+    /// A search by UUID would open every GPU, and fails if any is lost. So calls go by the index of the last read.
+    known: BTreeMap<GpuUuid, KnownGpu>,
+    /// For the GPUs whose last read failed.
+    probes: BTreeMap<GpuIndex, Probe>,
 }
 
-/// A call's share of a worker. Unless the call goes well, that worker gets no more: after a deadline or a cancelled
-/// caller it may be hanging.
-struct Share<'a> {
-    owner: &'a NvmlProcess,
-    worker: Arc<Worker>,
-    went_well: bool,
-}
-
-impl Drop for Share<'_> {
-    fn drop(&mut self) {
-        self.owner.notes().worker.take_if(|current| !self.went_well && Arc::ptr_eq(current, &self.worker));
-    }
+#[derive(Clone, Copy)]
+struct KnownGpu {
+    index: GpuIndex,
+    resets_to_change_mode: bool,
 }
 
 impl NvmlProcess {
@@ -65,176 +64,214 @@ impl NvmlProcess {
         lock: LockFile,
         gate: Option<DriverGate>,
     ) -> Self {
-        Self { program, roots, deadline, lock, gate, turn: RwLock::default(), notes: Default::default() }
+        let supervisor = Supervisor::new(program, roots.clone());
+        Self { roots, deadline, lock, gate, supervisor, state: Mutex::default() }
     }
 
-    fn notes(&self) -> MutexGuard<'_, Notes> {
-        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn enter(&self) -> Result<(), DriverError> {
-        match self.gate.as_ref().map_or(Ok(true), DriverGate::enter) {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(DriverError::Recalled),
-            Err(error) => Err(DriverError::Host(format!(
-                "cannot lock the driver: {error}; run as root, or set --lock-dir"
-            ))),
-        }
-    }
-
-    fn share(&self) -> io::Result<Share<'_>> {
-        let Notes { worker, untouched, .. } = &mut *self.notes();
-        let worker = match worker {
-            Some(running) => running,
-            None => {
-                let opening = serde_json::to_string(&(&self.roots, untouched))?;
-                worker.insert(Arc::new(Worker::start(&self.program, opening)?))
+    /// Fails, and closes the driver, if a driver container has recalled it.
+    async fn enter_gate(&self) -> Result<(), DriverError> {
+        let error = match self.gate.as_ref().map_or(Ok(true), DriverGate::enter) {
+            Ok(true) => return Ok(()),
+            Ok(false) => DriverError::Recalled,
+            Err(error) => {
+                DriverError::Host(format!("cannot lock the driver: {error}; run as root, or set --lock-dir"))
             }
         };
-        Ok(Share { owner: self, worker: worker.clone(), went_well: false })
-    }
-
-    async fn ask<T: DeserializeOwned>(&self, doing: &str, request: Request) -> Result<T, DriverError> {
-        let sets_mode = matches!(request, Request::Perform(_, Call::SetMode(_)));
-        let _turn = match request {
-            Request::Gpu(_) | Request::Perform(..) if !sets_mode => (Some(self.turn.read().await), None),
-            _ => (None, Some(self.turn.write().await)),
-        };
-        if let Err(error) = self.enter() {
-            let running = self.notes().worker.take();
-            self.stop(running).await;
-            return Err(error);
+        if let Some(worker) = self.supervisor.current() {
+            self.supervisor.stop(&worker).await;
         }
-        let broken =
-            |error: io::Error| DriverError::Host(format!("{doing} failed in the NVML process: {error}"));
-        let mut share = self.share().map_err(broken)?;
-        let exchange = async { share.worker.exchange(request).await.map_err(broken) };
-        let (answer, xids): (Result<T, DriverError>, Vec<Xid>) =
-            within(self.deadline, doing, exchange).await?;
-        self.notes().xids.extend(xids);
-        // A library that has lost its driver stays lost, and a mode change can renumber the GPU under it.
-        share.went_well = answer.is_ok() && !sets_mode;
-        let worker = share.worker.clone();
-        drop(share);
-        self.stop(Some(worker)).await;
-        answer
+        Err(error)
     }
 
-    /// Does nothing to a worker that someone else still has.
-    async fn stop(&self, worker: Option<Arc<Worker>>) {
-        if let Some(worker) = worker.and_then(Arc::into_inner) {
-            worker.stop(self.deadline).await;
-        }
+    async fn worker(&self) -> Result<Arc<Worker>, DriverError> {
+        self.enter_gate().await?;
+        self.supervisor.current_or_start()
     }
 
-    /// Closes every handle that we have on the driver, until the next call.
-    async fn end_worker(&self) -> RwLockWriteGuard<'_, ()> {
-        let turn = self.turn.write().await;
-        let running = self.notes().worker.take();
-        self.stop(running).await;
-        turn
-    }
-
-    /// `None` while a call is under way.
-    fn has_idle_worker(&self) -> Option<bool> {
-        self.turn.try_write().ok().map(|_| self.notes().worker.is_some())
-    }
-
-    /// NVML has no call for a reset, so this runs the driver's own `nvidia-smi`.
-    async fn reset(&self, gpu: &GpuUuid) -> Result<Reply, DriverError> {
-        let mut command = self.roots.command("nvidia-smi").map_err(DriverError::Host)?;
-        let _no_new_worker = self.end_worker().await;
-        self.enter()?;
-        command.args(["-r", "-i", gpu.as_str()]);
-        let cannot_run = |error| DriverError::Host(format!("cannot run nvidia-smi: {error}"));
-        let output =
-            within(self.deadline, Call::Reset, async { command.output().await.map_err(cannot_run) }).await?;
-        let said =
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().replace('\n', " ");
-        let code = match output.status.code() {
-            Some(0) => return Ok(Reply::Done),
-            Some(3) => Code::NOT_SUPPORTED,
-            Some(4) => Code::NO_PERMISSION,
-            _ if said.to_lowercase().contains("not supported") => Code::NOT_SUPPORTED,
-            _ if said.to_lowercase().contains("in use") || said.contains("being used") => Code::IN_USE,
-            _ => {
-                return Err(DriverError::Host(format!(
-                    "nvidia-smi could not reset the GPU ({}): {said}",
-                    output.status
-                )));
-            }
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        worker: &Worker,
+        doing: &str,
+        request: &Request,
+    ) -> Result<T, DriverError> {
+        let exchange = async {
+            let broken = |error| DriverError::Host(format!("{doing} failed in the NVML process: {error}"));
+            worker.exchange(request).await.map_err(broken)?
         };
-        Err(DriverError::refused(Call::Reset, code))
+        within(self.deadline, doing, exchange).await
     }
+
+    async fn find(&self, uuid: &GpuUuid) -> Result<KnownGpu, DriverError> {
+        if locked(&self.state).known.is_empty() {
+            self.inventory().await?;
+        }
+        locked(&self.state).known.get(uuid).copied().ok_or_else(not_found)
+    }
+
+    async fn read_in_current_process(&self, index: GpuIndex, depth: Depth) -> Result<Gpu, DriverError> {
+        let worker = self.worker().await?;
+        let listen = locked(&self.state).is_listening && !self.supervisor.is_excluded(index);
+        let gpu: Gpu = self.ask(&worker, READING, &Request::Read { index, depth, listen }).await?;
+        let mut state = locked(&self.state);
+        state.probes.remove(&index);
+        state.known.retain(|_, known| known.index != index);
+        state
+            .known
+            .insert(gpu.uuid.clone(), KnownGpu { index, resets_to_change_mode: gpu.resets_to_change_mode() });
+        Ok(gpu)
+    }
+
+    /// Notes a failed read, and returns whether it is time to try the GPU in a new process.
+    fn is_probe_due(&self, index: GpuIndex, error: &DriverError) -> bool {
+        let mut state = locked(&self.state);
+        let probe = state.probes.entry(index).or_insert_with(|| Probe::after(error));
+        if matches!(error, DriverError::TimedOut { .. }) && probe.hung_read.replace(error.clone()).is_none() {
+            // This read has used up its deadline.
+            return false;
+        }
+        probe.is_due() && !self.supervisor.is_excluded(index)
+    }
+
+    /// Whether a new process can read a GPU that the current one cannot.
+    async fn probe(&self, index: GpuIndex) -> Result<bool, DriverError> {
+        self.enter_gate().await?;
+        let worker = self.supervisor.start()?;
+        if let Some(probe) = locked(&self.state).probes.get_mut(&index) {
+            probe.note_attempt(worker.exit());
+        }
+        let request = Request::Read { index, depth: Depth::Full, listen: false };
+        let read = self.ask::<Gpu>(&worker, READING, &request).await;
+        worker.stop().await;
+        Ok(read.is_ok())
+    }
+
+    /// Closes our handles on some GPUs. The caller has excluded them.
+    async fn close(&self, gpus: &[GpuIndex]) {
+        self.supervisor.replace_if(|worker| gpus.iter().any(|gpu| worker.has_open(*gpu))).await;
+    }
+
+    async fn change(&self, index: GpuIndex, uuid: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
+        let worker = self.worker().await?;
+        let request = Request::Perform { index, uuid: uuid.clone(), call };
+        let reply = self.ask(&worker, &call.to_string(), &request).await;
+        // The call could still take effect later, in the middle of whatever the caller does next.
+        if matches!(reply, Err(DriverError::TimedOut { .. })) {
+            self.supervisor.replace_if(|current| Arc::ptr_eq(current, &worker)).await;
+        }
+        reply
+    }
+}
+
+fn not_found() -> DriverError {
+    DriverError::refused("finding the GPU", Code::NOT_FOUND)
 }
 
 #[async_trait]
 impl Gpus for NvmlProcess {
-    async fn inventory(&self) -> Result<Inventory, DriverError> {
-        if self.notes().missed_a_gpu {
-            drop(self.end_worker().await);
+    async fn driver(&self, depth: Depth) -> Result<Driver, DriverError> {
+        let worker = self.worker().await?;
+        let driver = self.ask(&worker, "listing the GPUs", &Request::Driver(depth)).await;
+        // A library that has lost its driver, or has never found one, stays that way.
+        if driver.is_err() {
+            self.supervisor.stop(&worker).await;
+            locked(&self.state).probes.clear();
         }
-        let inventory: Inventory = self.ask("listing the GPUs", Request::Inventory).await?;
-        self.notes().missed_a_gpu = !inventory.unreadable.is_empty();
-        Ok(inventory)
+        driver
     }
 
-    async fn open(&self) -> Result<(), DriverError> {
-        self.ask("opening the driver", Request::Xids).await
+    async fn read(&self, index: GpuIndex, depth: Depth) -> Result<Gpu, DriverError> {
+        let hung_read = locked(&self.state).probes.get(&index).and_then(|probe| probe.hung_read.clone());
+        let error = match hung_read {
+            Some(error) => error,
+            None => match self.read_in_current_process(index, depth).await {
+                Ok(gpu) => return Ok(gpu),
+                Err(error) => error,
+            },
+        };
+        if !self.is_probe_due(index, &error) || !self.probe(index).await? {
+            return Err(error);
+        }
+        self.supervisor.replace_if(|_| true).await;
+        if let Some(probe) = locked(&self.state).probes.get_mut(&index) {
+            probe.hung_read = None;
+        }
+        self.read_in_current_process(index, Depth::Full).await
     }
 
-    async fn xids(&self) -> Vec<Xid> {
-        // A worker that is busy brings them with its answer, and one that has gone is started by the next look.
-        if self.has_idle_worker() == Some(true) {
-            drop(self.ask::<()>("asking for Xid errors", Request::Xids).await);
-        }
-        std::mem::take(&mut self.notes().xids)
-    }
-
-    async fn leave_alone(&self, gpus: &[GpuIndex]) {
-        if std::mem::replace(&mut self.notes().untouched, gpus.to_vec()) != gpus {
-            drop(self.end_worker().await);
-        }
-    }
-
-    async fn let_go(&self, gpus: &[GpuUuid]) {
-        for gpu in gpus {
-            // The persistence daemon's socket is in the driver's root. If this fails, the daemon shows as a client.
-            let root = self.roots.driver();
-            let command = if root.join(crate::MACHINE_LINK).exists() {
-                self.roots.command("nvidia-smi").ok()
-            } else {
-                Some(crate::in_root(&root, "nvidia-smi"))
-            };
-            if let Some(mut command) = command {
-                drop(
-                    tokio::time::timeout(
-                        self.deadline,
-                        command.args(["-i", gpu.as_str(), "-pm", "0"]).output(),
-                    )
-                    .await,
-                );
-            }
-        }
-        drop(self.end_worker().await);
+    async fn links(&self, gpus: &[GpuIndex]) -> Result<Vec<Link>, DriverError> {
+        let worker = self.worker().await?;
+        self.ask(&worker, "reading the links between the GPUs", &Request::Links(gpus.to_vec())).await
     }
 
     async fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError> {
-        self.ask("reading the GPU", Request::Gpu(uuid.clone())).await
+        let gpu = self.read(self.find(uuid).await?.index, Depth::Full).await?;
+        if gpu.uuid == *uuid { Ok(gpu) } else { Err(not_found()) }
     }
 
-    async fn perform(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
+    async fn perform(&self, uuid: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
+        let KnownGpu { index, resets_to_change_mode } = self.find(uuid).await?;
         match call {
-            Call::Reset => self.reset(gpu).await,
-            _ => self.ask(&call.to_string(), Request::Perform(gpu.clone(), call)).await,
+            Call::Reset => {
+                let _excluded = self.supervisor.exclude(&[index]);
+                self.close(&[index]).await;
+                self.enter_gate().await?;
+                reset::reset(&self.roots, uuid, self.deadline).await.map(|()| Reply::Done)
+            }
+            // NVML lets go of its own handles for the reset, but not of an event set.
+            Call::SetMode(_) if resets_to_change_mode => {
+                let _excluded = self.supervisor.exclude(&[index]);
+                self.supervisor.replace_if(|worker| worker.listened_to().contains(&index)).await;
+                self.change(index, uuid, call).await
+            }
+            _ => self.change(index, uuid, call).await,
         }
     }
 
     async fn clients(&self, gpu: &Gpu) -> Vec<String> {
-        let _turn = self.turn.write().await;
-        let ours = self.notes().worker.as_ref().and_then(|worker| worker.pid);
-        let (proc, sys, minor) = (self.roots.proc(), self.roots.sys(), gpu.minor);
+        let ours = self.supervisor.current().and_then(|worker| worker.pid);
+        let proc = self.roots.proc();
+        let sys = self.roots.sys();
+        let minor = gpu.minor;
         tokio::task::spawn_blocking(move || clients::find(&proc, &sys, minor, ours)).await.unwrap_or_default()
+    }
+
+    fn listen(&self) {
+        locked(&self.state).is_listening = true;
+    }
+
+    async fn xids(&self) -> Vec<Xid> {
+        self.supervisor.take_xids()
+    }
+
+    async fn leave_alone(&self, gpus: &[GpuIndex]) {
+        let is_open =
+            self.supervisor.current().is_some_and(|worker| gpus.iter().any(|gpu| worker.has_open(*gpu)));
+        if is_open {
+            let _excluded = self.supervisor.exclude(gpus);
+            self.close(gpus).await;
+        }
+    }
+
+    async fn let_go(&self, gpus: &[GpuUuid]) {
+        let mut indices = Vec::new();
+        for uuid in gpus {
+            // If this fails, the persistence daemon is named as a client of the GPU.
+            if let Err(error) = self.perform(uuid, Call::SetPersistence(false)).await {
+                tracing::warn!("{uuid}: {error}");
+            }
+            indices.extend(locked(&self.state).known.get(uuid).map(|known| known.index));
+        }
+        self.leave_alone(&indices).await;
+    }
+
+    async fn reopen(&self) {
+        self.supervisor.replace_if(|_| true).await;
+        locked(&self.state).probes.clear();
+    }
+
+    async fn call_times(&self) -> Vec<CallTime> {
+        let Some(worker) = self.supervisor.current() else { return Vec::new() };
+        self.ask(&worker, "reading the call times", &Request::CallTimes).await.unwrap_or_default()
     }
 
     fn try_lock(&self) -> Result<Option<Lock>, DriverError> {
@@ -247,7 +284,7 @@ impl Gpus for NvmlProcess {
 
     fn stand_clear(&self, is_clear: bool) {
         let Some(gate) = &self.gate else { return };
-        if is_clear && self.has_idle_worker() == Some(false) {
+        if is_clear && self.supervisor.is_closed() {
             gate.release();
         } else {
             // If this fails, the next call to the driver says why.

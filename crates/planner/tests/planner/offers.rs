@@ -22,8 +22,14 @@ fn describe(machine: &Machine, roles: &[Role], strategy: MigStrategy, holds: &Ho
     let after = resources_after(&inventory, &plan, &strategy.into())
         .into_iter()
         .map(|(name, count)| format!("{name} {count}"));
-    [join(now), offer.mismatch.map_or(join(after), |mismatch| mismatch.kinds)]
-        .map(|text| text.replace("nvidia.com/", ""))
+    [
+        join(now),
+        match offer.mismatch {
+            Some(gpuwright_model::StrategyMismatch::NotUniform { kinds }) => kinds,
+            _ => join(after),
+        },
+    ]
+    .map(|text| text.replace("nvidia.com/", ""))
 }
 
 fn one_gpu_partitioned() -> Machine {

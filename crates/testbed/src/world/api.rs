@@ -146,9 +146,17 @@ impl Cluster for Seam {
         .await
     }
 
-    async fn publish_event(&self, condition: &Condition, _warning: bool) -> Result<(), ClusterError> {
+    async fn publish_event(
+        &self,
+        condition: &Condition,
+        _warning: bool,
+        pod: Option<&PodView>,
+    ) -> Result<(), ClusterError> {
         self.write(|state| {
-            state.events.push(condition.clone());
+            match pod {
+                Some(pod) => state.pod_events.push((pod.name.name.clone(), condition.clone())),
+                None => state.events.push(condition.clone()),
+            }
             Ok(())
         })
         .await

@@ -186,6 +186,11 @@ impl World {
         self.0.peek(|state| state.events.clone())
     }
 
+    /// Each with the name of its pod.
+    pub fn pod_events(&self) -> Vec<(String, Condition)> {
+        self.0.peek(|state| state.pod_events.clone())
+    }
+
     /// What the agent has asked of the host: `stop UNIT`, `start UNIT`, `reboot`, `chores`, `persist CONFIG`.
     pub fn host_log(&self) -> Vec<String> {
         self.0.peek(|state| state.host.log.clone())

@@ -8,11 +8,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use gpuwright_agent::{Chores, Store};
 use gpuwright_machine::{
-    Call, DriverError, Gpus, HostError, Installation, Lock, Pci, Power, Reply, Services,
+    Call, Depth, Driver, DriverError, Gpus, HostError, Installation, Lock, Pci, Power, Reply, Services,
 };
 use gpuwright_model::{
-    Binding, Bus, Card, DeviceNode, DriverFiles, Gpu, GpuIndex, GpuUuid, HostFile, Inventory, MpsDaemons,
-    PciAddress, PluginSettings, ResourceName, Xid,
+    Binding, Bus, Card, DeviceNode, DriverFiles, Gpu, GpuIndex, GpuUuid, HostFile, Inventory, Link,
+    MpsDaemons, PciAddress, PluginSettings, ResourceName, Xid,
 };
 use gpuwright_sim::{Client, SimGpus, SimPci};
 
@@ -73,7 +73,7 @@ impl Shared {
 }
 
 impl Seam {
-    async fn driver(&self) -> &SimGpus {
+    async fn gpus_after_lag(&self) -> &SimGpus {
         self.step().await;
         self.world.lag(0..=self.world.setup.slowest_call_ms).await;
         self.step().await;
@@ -98,16 +98,24 @@ impl Seam {
 
 #[async_trait]
 impl Gpus for Seam {
-    async fn inventory(&self) -> Result<Inventory, DriverError> {
-        self.driver().await.inventory().await
+    async fn driver(&self, depth: Depth) -> Result<Driver, DriverError> {
+        self.gpus_after_lag().await.driver(depth).await
+    }
+
+    async fn read(&self, index: GpuIndex, depth: Depth) -> Result<Gpu, DriverError> {
+        self.gpus.read(index, depth).await
+    }
+
+    async fn links(&self, gpus: &[GpuIndex]) -> Result<Vec<Link>, DriverError> {
+        self.gpus.links(gpus).await
     }
 
     async fn gpu(&self, uuid: &GpuUuid) -> Result<Gpu, DriverError> {
-        self.driver().await.gpu(uuid).await
+        self.gpus_after_lag().await.gpu(uuid).await
     }
 
     async fn perform(&self, gpu: &GpuUuid, call: Call) -> Result<Reply, DriverError> {
-        let driver = self.driver().await;
+        let driver = self.gpus_after_lag().await;
         self.world.peek(|state| self.world.judge_call(state, gpu, call));
         let reply = driver.perform(gpu, call).await;
         self.world.edit(|_| ());
@@ -115,19 +123,15 @@ impl Gpus for Seam {
     }
 
     async fn clients(&self, gpu: &Gpu) -> Vec<String> {
-        self.driver().await.clients(gpu).await
+        self.gpus_after_lag().await.clients(gpu).await
     }
 
     async fn xids(&self) -> Vec<Xid> {
         self.gpus.xids().await
     }
 
-    async fn leave_alone(&self, gpus: &[GpuIndex]) {
-        self.gpus.leave_alone(gpus).await;
-    }
-
     async fn let_go(&self, gpus: &[GpuUuid]) {
-        self.driver().await.let_go(gpus).await;
+        self.gpus_after_lag().await.let_go(gpus).await;
     }
 
     fn try_lock(&self) -> Result<Option<Lock>, DriverError> {
@@ -148,7 +152,7 @@ impl Pci for Seam {
     }
 
     async fn bind(&self, function: &PciAddress, binding: &Binding) -> Result<(), HostError> {
-        self.driver().await;
+        self.gpus_after_lag().await;
         self.world.peek(|state| self.world.judge_bind(state, function));
         let outcome = self.pci().bind(function, binding).await;
         self.world.edit(|state| state.promises.note_rebinding(self.world.gpus()));

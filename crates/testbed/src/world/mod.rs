@@ -85,6 +85,7 @@ impl World {
             api_is_up: true,
             writes: 0,
             events: Vec::new(),
+            pod_events: Vec::new(),
             turn: None,
             kubelet: Default::default(),
             host: Default::default(),

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use gpuwright_machine::Call;
 use gpuwright_model::{
-    DeviceId, Gpu, GpuUuid, Intent, Inventory, MigMode, MigStrategy, MigWish, Outlet, PciAddress,
-    PciFunction, Role, Seat,
+    DeviceId, Gpu, GpuUuid, Intent, Inventory, MigMode, MigWish, Outlet, PciAddress, PciFunction, Role, Seat,
 };
 use tokio::time::{Instant, sleep};
 
@@ -256,14 +255,10 @@ impl Shared {
             Some(_) => {}
         }
         let layout = self.layout_intent(state);
-        let is_whole = |gpu: &Gpu| {
-            gpu.mode() == MigMode::Off
-                || (self.setup.settings.strategy == MigStrategy::None && layout.is_none())
-        };
         let devices =
             |gpu: &Gpu| match layout.as_ref().and_then(|intent| intent.terms.as_ref()?.get(&gpu.uuid)) {
                 Some(terms) if terms.outlet != Outlet::Plugin => Vec::new(),
-                _ if is_whole(gpu) => vec![gpu.uuid.device()],
+                _ if gpu.mode() == MigMode::Off => vec![gpu.uuid.device()],
                 _ => gpu.device_ids().skip(1).collect(),
             };
         let cards = layout

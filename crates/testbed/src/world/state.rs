@@ -96,6 +96,8 @@ pub(super) struct State {
     pub api_is_up: bool,
     pub writes: u64,
     pub events: Vec<Condition>,
+    /// Each with the name of its pod.
+    pub pod_events: Vec<(String, Condition)>,
     /// The node that has the turn to reboot.
     pub turn: Option<String>,
     pub kubelet: DeviceManager,

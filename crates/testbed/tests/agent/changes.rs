@@ -26,11 +26,7 @@ async fn labels_repartition_around_a_running_pod() -> Result<()> {
 
 #[tokio::test(start_paused = true)]
 async fn each_strategy_names_the_same_devices_in_its_way() -> Result<()> {
-    for (strategy, offer) in [
-        (MigStrategy::None, "gpu=2"),
-        (MigStrategy::Single, "gpu=14"),
-        (MigStrategy::Mixed, "mig-1g.10gb=14"),
-    ] {
+    for (strategy, offer) in [(MigStrategy::Single, "gpu=14"), (MigStrategy::Mixed, "mig-1g.10gb=14")] {
         assert_eq!(
             at(with_strategy("h100-sxm-80gb:2", strategy), "all-1g.10gb").await?.node().offer(),
             offer

@@ -160,10 +160,10 @@ async fn a_fault_taints_a_gpus_devices_or_withdraws_them_until_it_has_gone_and_s
         let world = following(Setup::new("a30:4"), DraFeatures { taints, ..ALL_GATES }, entries).await?;
         assert_eq!(world.reports(Reason::Configured).await?.offer(), "GA100GL_A30_PCIE=1 gpu=2");
         let all = devices(&world);
-        world.machine(|machine| machine.xids.push(Xid { gpu: GpuIndex(0), code: 94, instance: None }));
+        world.machine(|machine| machine.raise_xid(Xid { gpu: GpuIndex(0), code: 61, instance: None }));
         world.until("the fault", |world| devices(world) != all).await?;
         let (tainted, sound): (Vec<_>, Vec<_>) =
-            devices(&world).into_iter().partition(|it| it["taints"][0]["value"] == "94");
+            devices(&world).into_iter().partition(|it| it["taints"][0]["value"] == "61");
         assert_eq!(
             (tainted.len(), &sound[..]),
             (if taints { all.len() / 2 } else { 0 }, &all[all.len() / 2..])

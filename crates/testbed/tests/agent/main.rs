@@ -4,6 +4,7 @@
 mod changes;
 mod claims;
 mod configs;
+mod driver_habits;
 mod features;
 mod health;
 mod histories;
@@ -17,6 +18,7 @@ mod placements;
 mod readiness;
 mod roles;
 mod sharing;
+mod sick_gpus;
 
 use std::time::Duration;
 

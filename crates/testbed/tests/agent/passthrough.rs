@@ -62,9 +62,10 @@ async fn a_card_on_its_way_back_is_reported_as_changing_until_the_bus_has_been_r
     });
     world.label(WORKLOAD_LABEL, Some("container")).await?;
     world.until("the card to be back", |world| drivers(world) == "nvidia snd_hda_intel").await?;
-    pass(1).await;
+    // Both within the second that a scan waits for a slow GPU.
+    sleep(Duration::from_millis(300)).await;
     world.label("wakes-the-agent", Some("true")).await?;
-    pass(1).await;
+    sleep(Duration::from_millis(300)).await;
     assert_says(&world.node(), &["GPU 0 (0000:1a:00.0) is changing its driver"]);
     assert!(!world.node().message().contains("someone else"), "{}", world.node().message());
 
