@@ -41,7 +41,10 @@ impl Roots {
         let Some(nvml) = self.checked_library(root, Self::LIBRARY)? else { return Ok(()) };
         let version = library_version(&nvml);
         if let Some(cuda) = self.checked_library(root, Self::CUDA_LIBRARY)?
-            && differ(version, library_version(&cuda))
+            && let Some(version) = version
+            && differ(Some(version), library_version(&cuda))
+            // CUDA's forward compatibility package puts a newer library in front of the driver's own.
+            && self.library_in(root, &format!("libcuda.so.{version}")).is_none()
         {
             return Err(DriverProblem::MixedVersions { nvml, cuda });
         }

@@ -155,6 +155,15 @@ fn a_host_driver_is_used_in_spite_of_the_files_of_an_earlier_driver_container() 
     host.assert_library_and_programs_work();
 }
 
+#[test]
+fn a_newer_cuda_library_in_front_of_the_drivers_own_is_no_damage() {
+    let host = Host::needing_nvidia_smi();
+    let own = host.path(&format!("root/usr/lib64/libcuda.so.{VERSION}"));
+    fs::copy(own, host.path("root/usr/lib64/libcuda.so.595.45.04")).unwrap();
+    host.link_in_root("usr/lib64/libcuda.so.1", "libcuda.so.595.45.04");
+    host.assert_library_and_programs_work();
+}
+
 /// Damages the driver root, and lists what the error must then say.
 type Damage = (fn(&Host), &'static [&'static str]);
 
@@ -181,6 +190,7 @@ const DAMAGES: [Damage; 7] = [
     ),
     (
         |host| {
+            fs::remove_file(host.path(&format!("root/usr/lib64/libcuda.so.{VERSION}"))).unwrap();
             host.write_in_root("usr/lib64/libcuda.so.570.86.15", "the old driver's");
             host.link_in_root("usr/lib64/libcuda.so.1", "libcuda.so.570.86.15");
         },
