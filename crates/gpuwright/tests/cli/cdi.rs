@@ -23,7 +23,7 @@ fn text(value: &Value) -> String {
 }
 
 /// The edits that a container gets with one device of a spec.
-struct Edits(Vec<Value>);
+pub struct Edits(Vec<Value>);
 
 impl Edits {
     fn of(spec: &Value, device: &str) -> Self {
@@ -36,7 +36,7 @@ impl Edits {
     }
 
     /// The path on the host for each path in the container.
-    fn mounts(&self) -> BTreeMap<String, String> {
+    pub fn mounts(&self) -> BTreeMap<String, String> {
         self.all("mounts").map(|mount| (text(&mount["containerPath"]), text(&mount["hostPath"]))).collect()
     }
 
@@ -56,7 +56,7 @@ impl Edits {
     }
 
     /// The values that hooks get for a flag.
-    fn hook_values(&self, flag: &str) -> BTreeSet<String> {
+    pub fn hook_values(&self, flag: &str) -> BTreeSet<String> {
         let hooks = self.hooks();
         let pairs = hooks.iter().flat_map(|hook| hook.windows(2));
         pairs.filter(|pair| pair[0] == flag).map(|pair| pair[1].clone()).collect()
@@ -90,13 +90,13 @@ impl Host {
         Ok(Edits::of(&specs[&cdi_file("gpu")], inventory.gpus[0].uuid.as_str()))
     }
 
-    async fn edits_with(&self, toolkit: Toolkit) -> Edits {
+    pub async fn edits_with(&self, toolkit: Toolkit) -> Edits {
         let hook = self.path(&format!("{toolkit:?}/nvidia-cdi-hook"));
         toolkit.install_hook(&hook).unwrap();
         self.edits(&hook).await.unwrap()
     }
 
-    async fn edits_without_hook(&self) -> Result<Edits, String> {
+    pub async fn edits_without_hook(&self) -> Result<Edits, String> {
         self.edits(&self.path("no-such-hook")).await
     }
 }

@@ -7,15 +7,17 @@ use std::env::consts::ARCH;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use gpuwright_machine::{MpsFolder, resolve_in_root};
+use gpuwright_machine::{MACHINE_LINK, MpsFolder, Roots, below, resolve_in_root};
 use gpuwright_model::{GpuUuid, ResourceName};
-use gpuwright_testbed::Running;
+use gpuwright_testbed::{Running, Toolkit};
 use xtask::image::{self, Entry};
 
+use super::cdi::Edits;
 use super::*;
 
 const RELEASES: [&str; 2] = ["r535", "r550"];
 const CONTAINER_ROOT: &str = "host/run/nvidia/driver";
+const LEFTOVERS: [&str; 2] = ["libcuda.so.1", "libnvidia-ml.so.1"];
 
 #[derive(Clone, Copy, Debug)]
 enum Installed {
@@ -62,6 +64,10 @@ impl Pod {
             for name in ["libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"] {
                 fs::write(libraries.join(name), "no loader takes this for a library").unwrap();
             }
+            // On bare metal, what a removed driver has left lies beside our own C library.
+            for name in LEFTOVERS {
+                pod.0.write(&format!("image/lib/{ARCH}-linux-gnu/{name}"), "left behind");
+            }
         }
         (pod, root)
     }
@@ -107,6 +113,45 @@ impl Pod {
         self.mps_folder().write(MpsFolder::WANTED, &wanted).unwrap();
         let command = self.command(&format!("gpuwright mps {flags}"));
         Running::spawn(&mut command.into(), &self.0.path("log")).unwrap()
+    }
+
+    /// Puts the real driver's files in place of those of a simulated driver root, which keeps its GPU and its nodes.
+    fn simulate_gpu_for(&self, real_root: &Path) -> String {
+        let nvml = Roots::at(real_root).library().unwrap();
+        let version = nvml.to_str().unwrap().rsplit_once(".so.").unwrap().1.to_owned();
+        self.0.machine(|machine| machine.driver_version.clone_from(&version));
+        let library = std::env::current_exe().unwrap().with_file_name("libnvidia_ml_sim.so");
+        finish(self.0.command("sim driver-root root --library").arg(library)).ok();
+        for folder in ["etc", "usr"] {
+            fs::remove_dir_all(self.0.path("root").join(folder)).unwrap();
+            fs::rename(real_root.join(folder), self.0.path("root").join(folder)).unwrap();
+        }
+        version
+    }
+
+    /// Does to the image what a container runtime and the toolkit's hooks would.
+    fn apply(&self, edits: &Edits) {
+        let make_room = |path: &str| {
+            let path = below(&self.0.path("image"), path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            drop(fs::remove_file(&path));
+            path
+        };
+        for (in_container, on_host) in edits.mounts() {
+            if !in_container.ends_with(MACHINE_LINK) {
+                let file = resolve_in_root(&self.0.path("root"), on_host).unwrap();
+                fs::hard_link(file, make_room(&in_container)).unwrap();
+            }
+        }
+        for link in edits.hook_values("--link") {
+            let (target, path) = link.split_once("::").unwrap();
+            symlink(target, make_room(path)).unwrap();
+        }
+        let folders = edits.hook_values("--folder");
+        if !folders.is_empty() {
+            fs::write(make_room("etc/ld.so.conf"), Vec::from_iter(folders).join("\n")).unwrap();
+            finish(&mut self.0.bare("/sbin/ldconfig", "-r image")).ok();
+        }
     }
 
     /// The root folder of a process in this pod, as that process sees it.
@@ -206,6 +251,49 @@ fn with_tools_a_real_driver_that_is_damaged_is_refused_with_the_file_and_the_fix
 
     fs::remove_dir_all(root.join(&folder)).unwrap();
     pod.run("gpuwright inspect").fails(&[&format!("libnvidia-ml.so.1 is broken at /host/{folder}")]);
+}
+
+#[tokio::test]
+#[ignore = "needs root and NVIDIA's packages, which `cargo xtask test` unpacks"]
+async fn with_tools_a_container_with_our_cdi_spec_has_every_real_file_and_runs_them() {
+    for toolkit in [None, Some(Toolkit::V1_20_1)] {
+        for (pod, root) in Pod::each_driver() {
+            // The container's image has no leftovers of a driver.
+            for name in LEFTOVERS {
+                drop(fs::remove_file(pod.0.path(&format!("image/lib/{ARCH}-linux-gnu/{name}"))));
+            }
+            let version = pod.simulate_gpu_for(&root);
+            let edits = match toolkit {
+                Some(toolkit) => pod.0.edits_with(toolkit).await,
+                None => pod.0.edits_without_hook().await.unwrap(),
+            };
+            let find = format!(
+                "root/usr -type f ( -name *.so.{version} -o -name nvidia-* -executable ) -printf %f\\n"
+            );
+            let packaged = finish(&mut pod.0.bare("find", &find)).ok();
+            assert_eq!(packaged.lines().count(), 7, "three libraries and four programs: {packaged}");
+            for name in packaged.lines() {
+                let mounts = edits.mounts();
+                assert!(
+                    mounts.values().any(|path| Path::new(path).ends_with(name)),
+                    "no {name} in {mounts:#?}"
+                );
+            }
+
+            pod.apply(&edits);
+            let smi = pod.run("nvidia-smi");
+            assert!(
+                smi.stdout.contains("couldn't communicate with the NVIDIA driver"),
+                "{}{}",
+                smi.stdout,
+                smi.stderr
+            );
+            // The dynamic loader complains of each library that it cannot find by this name.
+            pod.add_program("/usr/bin/env");
+            let preload = "LD_PRELOAD=libcuda.so.1:libcuda.so:libnvidia-ptxjitcompiler.so.1";
+            assert_eq!(pod.run(&format!("env {preload} env -i")).stderr, "");
+        }
+    }
 }
 
 /// The real `nvidia-smi` tries the socket only once it has found a GPU, so the simulated one stands in.
