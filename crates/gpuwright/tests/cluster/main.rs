@@ -6,6 +6,7 @@ mod agent;
 mod chart;
 mod dra;
 mod driver;
+mod first_day;
 mod guest;
 mod manager;
 mod monitoring;
