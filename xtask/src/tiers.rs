@@ -13,10 +13,12 @@ use crate::tools::{ClusterVersions, Tools};
 /// Starts the name of each test that may run only inside the guest.
 pub const GUEST_TESTS: &str = "guest::";
 
-/// Tests in which the runtime acts on our CDI specs, on its own config file, or on our image.
-const CONTAINERD_TESTS: [&str; 2] = [
+/// Tests in which the runtime acts on our CDI specs or our image, or tells the agent how it is set up.
+const CONTAINERD_TESTS: [&str; 4] = [
     "plugin::through_cdi_a_program_in_a_pod_sees_only_its_device_and_a_cordon_lets_a_reset_through",
     "chart::without_nfd_the_agent_finds_out_that_a_node_has_no_gpu_and_later_serves_the_hosts_driver",
+    "runtime::by_default_a_container_with_two_profiles_gets_both_and_the_doctor_says_where_it_cannot",
+    "runtime::nothing_is_offered_by_cdi_until_the_running_containerd_has_it_on",
 ];
 
 /// Tests of the kubelet's plugin API, checkpoint and CDI support, and of the chart's CRDs and admission policy.

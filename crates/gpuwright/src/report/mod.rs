@@ -10,11 +10,12 @@ mod kernel;
 mod labels;
 mod smi;
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use gpuwright_machine::{HostInstallation, Installation, Roots, conformance};
+use gpuwright_machine::{CallTime, HostInstallation, Installation, Roots, conformance};
 use gpuwright_model::{Inventory, ListStrategy, MigStrategy, Plan, PluginSettings};
 use gpuwright_planner::{Handover, cdi_file};
 use gpuwright_sim::Capture;
@@ -47,6 +48,7 @@ pub async fn run(args: &HardwareArgs) -> Result<()> {
         Ok(inventory) => {
             add_inspection(&mut report, &inventory);
             add_selftest(&mut report, conformance::read_only(hardware.gpus.as_ref()).await);
+            add_call_times(&mut report, hardware.gpus.call_times().await);
             add_comparisons(&mut report, &inventory, smi.as_ref(), roots)?;
             add_capture(&mut report, &inventory)?;
         }
@@ -127,6 +129,21 @@ fn add_selftest(report: &mut Report, checks: Vec<conformance::Check>) {
             report.add_problem("selftest", format!("{}: {failure}", check.claim));
         }
     }
+}
+
+fn add_call_times(report: &mut Report, mut times: Vec<CallTime>) {
+    times.sort_by_key(|time| Reverse(time.total));
+    let milliseconds = |duration: Duration| duration.as_secs_f64() * 1000.0;
+    let mut lines = vec![format!("{:<52}{:>7}{:>12}{:>12}", "FUNCTION", "CALLS", "TOTAL MS", "LONGEST MS")];
+    for time in &times {
+        let total = milliseconds(time.total);
+        let longest = milliseconds(time.longest);
+        lines.push(format!("{:<52}{:>7}{total:>12.3}{longest:>12.3}", time.name, time.count));
+    }
+    if times.is_empty() {
+        report.add_problem("NVML calls", "the NVML process ended before it gave their times");
+    }
+    report.add_section("NVML calls", lines.join("\n"));
 }
 
 fn add_capture(report: &mut Report, inventory: &Inventory) -> Result<()> {

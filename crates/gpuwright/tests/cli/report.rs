@@ -81,6 +81,26 @@ fn the_gpu_folder_finds_no_problem_on_a_sound_machine_and_its_capture_can_be_sim
 }
 
 #[test]
+fn a_slow_nvml_function_shows_with_its_count_and_time() {
+    let host = host();
+    host.run("sim fault --function nvmlDeviceGetVbiosVersion --delay 200ms --times 1").ok();
+    let report = host.on_nvml("report").ok();
+    let row = report.lines().find(|line| line.starts_with("nvmlDeviceGetVbiosVersion ")).expect(&report);
+    let numbers: Vec<f64> = row.split_whitespace().skip(1).map(|word| word.parse().unwrap()).collect();
+    let [calls, total_ms, longest_ms] = numbers[..] else { panic!("{row}") };
+    assert!(calls >= 2.0 && total_ms >= longest_ms && longest_ms >= 200.0, "{row}");
+    assert!(report.contains("\nnvmlInit"), "{report}");
+}
+
+#[test]
+fn a_debian_driver_root_gives_no_problem() {
+    let host = Host::new("t4");
+    let library = std::env::current_exe().unwrap().with_file_name("libnvidia_ml_sim.so");
+    finish(host.command("sim driver-root root --layout debian --library").arg(library)).ok();
+    assert!(host.on_nvml("report").ok().contains("nvidia/current/libcuda.so."));
+}
+
+#[test]
 fn a_report_changes_nothing_not_even_to_make_missing_device_nodes() {
     let host = host();
     fs::remove_file(host.path("root/dev/nvidia-uvm")).unwrap();
