@@ -33,12 +33,16 @@ const SMI_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub async fn run(args: &HardwareArgs) -> Result<()> {
     let hardware = args.open()?;
-    let (Some(roots), None) = (hardware.roots, hardware.simulator) else {
+    let (Some(mut roots), None) = (hardware.roots, hardware.simulator) else {
         bail!(
             "a report checks a driver, and a simulated machine has none; make one with \
              \"gpuwright sim driver-root\", and name it with --driver-root in place of --sim and --sim-dir"
         );
     };
+    // The CDI spec names files by their full paths.
+    roots.base = std::path::absolute(&roots.base)?;
+    roots.dev = roots.dev.map(std::path::absolute).transpose()?;
+
     let mut report = Report::default();
     report.add_section("Machine", describe_machine(&roots));
 

@@ -93,11 +93,11 @@ fn a_slow_nvml_function_shows_with_its_count_and_time() {
 }
 
 #[test]
-fn a_debian_driver_root_gives_no_problem() {
+fn a_debian_driver_root_named_by_a_relative_path_gives_no_problem() {
     let host = Host::new("t4");
     let library = std::env::current_exe().unwrap().with_file_name("libnvidia_ml_sim.so");
     finish(host.command("sim driver-root root --layout debian --library").arg(library)).ok();
-    assert!(host.on_nvml("report").ok().contains("nvidia/current/libcuda.so."));
+    assert!(host.on_nvml("report --driver-root root").ok().contains("nvidia/current/libcuda.so."));
 }
 
 #[test]
