@@ -1,10 +1,10 @@
 //! The moves under way, and those that failed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gpuwright_api::Reason;
-use gpuwright_model::{Binding, DeviceId, EarlierDrivers, Offer, PciAddress};
+use gpuwright_model::{Binding, DeviceId, EarlierDrivers, GpuIndex, Offer, PciAddress, ReadFailure};
 use tokio::time::Instant;
 
 use super::{Done, Hardware, backoff};
@@ -108,7 +108,13 @@ impl Hardware {
 
     /// Moves need the driver to themselves.
     pub fn can_move(&self) -> bool {
-        !self.is_moving() && self.jobs.is_empty() && self.looks_begun == self.looks_ended
+        !self.is_moving() && self.is_steady() && self.looks_begun == self.looks_ended
+    }
+
+    /// The cards that must not be moved now. Letting go of a hung GPU would hang too, and hold up the other moves.
+    pub fn unmovable(&self) -> BTreeSet<GpuIndex> {
+        let hung = self.out_of_service().into_iter().filter(|gpu| gpu.failure == ReadFailure::Hung);
+        hung.map(|gpu| gpu.index).chain(self.busy()).collect()
     }
 
     pub fn start_moves(&mut self, movers: Movers, moves: Vec<Move>) {

@@ -342,8 +342,9 @@ impl Agent {
     fn start_moves(&mut self, now: &Assessment, seen: &Acknowledgement) {
         let is_free = now.node.is_some() && self.hardware.can_move() && !self.comeback.is_running();
         let Some(pci) = self.seams.pci.clone().filter(|_| is_free) else { return };
-        let moves: Vec<_> =
-            now.traffic.moves.iter().filter(|one| self.seal(&one.devices, seen)).cloned().collect();
+        let unmovable = self.hardware.unmovable();
+        let movable = now.traffic.moves.iter().filter(|one| !unmovable.contains(&one.card.index));
+        let moves: Vec<_> = movable.filter(|one| self.seal(&one.devices, seen)).cloned().collect();
         if !moves.is_empty() {
             let movers = Movers {
                 gpus: self.seams.gpus.clone(),

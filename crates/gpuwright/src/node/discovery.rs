@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use gpuwright_agent::{Labels, NodeFeatures};
 use gpuwright_api::SIMULATED_LABEL;
 use gpuwright_formats::plugin::{discovery, interval};
-use gpuwright_machine::{HostInstallation, Installation};
-use gpuwright_model::{MigStrategy, Plan, PluginSettings, join};
+use gpuwright_machine::{DriverError, Gpus, HostInstallation, Installation};
+use gpuwright_model::{Inventory, MigStrategy, Plan, PluginSettings, ReadFailure, join};
 use gpuwright_planner::TIMESTAMP_LABEL;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -99,11 +99,19 @@ impl Link {
     async fn labels(&self, settings: &PluginSettings, timestamp: u64) -> Result<Labels> {
         let root = container_driver_root(self.driver_root_ctr_path.clone(), settings);
         let hardware = self.backend.open(self.node_name.as_deref().unwrap_or(DISCOVERY_LINK), &root, None)?;
-        let inventory = match hardware.gpus.inventory().await {
+        let inventory = match read_gpus(hardware.gpus.as_ref()).await {
             Err(error) if settings.fail_on_init_error != Some(false) => return Err(error.into()),
             inventory => inventory.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default(),
         };
-        ensure!(inventory.unreadable.iter().all(|gpu| gpu.is_lost()), "{}", join(&inventory.unreadable));
+        let has_other_gpus = !inventory.gpus.is_empty();
+        ensure!(
+            has_other_gpus || inventory.unreadable.iter().all(|gpu| gpu.is_lost()),
+            "{}",
+            join(&inventory.unreadable)
+        );
+        for gpu in &inventory.unreadable {
+            tracing::warn!("{gpu}; the labels describe the other GPUs");
+        }
         let files = HostInstallation {
             roots: hardware.roots,
             host: None,
@@ -146,6 +154,18 @@ impl Link {
             }
         }
     }
+}
+
+/// One failed read must not change the labels, so a GPU is left out only after three.
+async fn read_gpus(gpus: &dyn Gpus) -> Result<Inventory, DriverError> {
+    for _ in 0..2 {
+        let inventory = gpus.inventory().await?;
+        if inventory.unreadable.iter().all(|gpu| gpu.failure != ReadFailure::Failed) {
+            return Ok(inventory);
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    gpus.inventory().await
 }
 
 fn output_file(settings: &PluginSettings) -> Option<&Path> {

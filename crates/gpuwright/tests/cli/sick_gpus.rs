@@ -292,3 +292,16 @@ fn missing_privileges_and_wsl_are_named_and_no_reboot_is_advised() {
         assert!(said.contains(cause) && !said.contains("reboot"), "{said}");
     }
 }
+
+#[test]
+fn the_discovery_link_labels_the_other_gpus_beside_a_dead_one_and_rides_out_a_failed_read() {
+    for (fault, count) in [("set --lost-as unknown", 1), ("fault --fail unknown --times 2", 2)] {
+        let host = Host::new("t4:2").with_driver_root();
+        host.run(&format!("sim {fault} --gpu 0")).ok();
+        let mut link =
+            host.link("gpu-feature-discovery", "--oneshot -o features --driver-root-ctr-path root");
+        finish(link.env("USE_NODE_FEATURE_API", "false")).ok();
+        let labels = host.read("features");
+        assert!(labels.contains(&format!("nvidia.com/gpu.count={count}\n")), "{labels}");
+    }
+}

@@ -161,3 +161,16 @@ async fn a_gpu_that_was_removed_for_good_is_forgotten_by_a_cordon_and_uncordon()
     assert_eq!(world.reports(Reason::Configured).await?.offer(), "gpu=1");
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_gpu_that_died_during_its_change_keeps_no_other_from_going_to_a_vm() -> Result<()> {
+    let world = World::started(Setup::new("h100-sxm-80gb:2"))?;
+    inject(&world, 0, Operation::CreateInstance, Effect::Hang);
+    world.set_layout("roles", Some("{select: {index: [0]}, mig: {7g.80gb: 1}}"), false);
+    world.label(LAYOUT_LABEL, Some("roles")).await?;
+    world.until("the change to begin", |world| world.machine(layouts)[0] != "off").await?;
+    inject(&world, 0, Operation::Read, Effect::Hang);
+    pass(120).await;
+    world.set_layout("roles", Some("{select: {index: [0]}, mig: {7g.80gb: 1}}, {passthrough: true}"), false);
+    offers(&world, "GH100_H100_SXM5_80GB=1").await.map(drop)
+}
