@@ -91,6 +91,16 @@ impl Registered {
         }
     }
 
+    /// Waits for a list that has no Healthy device.
+    pub async fn withdrawal(&mut self) -> Result<()> {
+        loop {
+            let list = timeout(PATIENCE, self.lists.message()).await??.context("the stream ended")?;
+            if list.devices.iter().all(|device| device.health != "Healthy") {
+                return Ok(());
+            }
+        }
+    }
+
     pub async fn prefer(
         &mut self,
         available: Vec<String>,

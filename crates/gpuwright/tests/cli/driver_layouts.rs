@@ -241,3 +241,22 @@ async fn a_damaged_driver_is_offered_only_once_it_has_been_repaired() {
         assert_eq!(devices.into_iter().map(|(id, ..)| id).collect::<Vec<_>>(), host.devices());
     }
 }
+
+/// An upgrade of the packages leaves our NVML process working, while no new pod could use a GPU.
+#[tokio::test]
+async fn a_driver_that_stops_matching_its_module_is_withdrawn_until_it_matches_again() {
+    let host = Host::new("t4").with_driver_root();
+    let mut recorder = gpuwright_testbed::Recorder::listen(&host.path("plugins")).unwrap();
+    let command = host.link("nvidia-device-plugin", "");
+    let plugin = gpuwright_testbed::Running::spawn(&mut command.into(), &host.path("log")).unwrap();
+    let mut gpu = recorder.registration().await.unwrap();
+    gpu.devices().await.unwrap();
+
+    host.rename("root/proc/driver/nvidia/version", "version");
+    host.write_in_root("proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX Kernel Module  550.163.01\n");
+    plugin.logs("does not match the loaded kernel module").await.unwrap();
+    gpu.withdrawal().await.unwrap();
+
+    host.rename("version", "root/proc/driver/nvidia/version");
+    assert_eq!(gpu.devices().await.unwrap().len(), 1);
+}

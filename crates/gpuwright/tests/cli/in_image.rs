@@ -7,9 +7,9 @@ use std::env::consts::ARCH;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use gpuwright_machine::{MACHINE_LINK, MpsFolder, Roots, below, resolve_in_root};
+use gpuwright_machine::{MACHINE_LINK, MpsFolder, Roots, WORKER_ARGUMENT, below, resolve_in_root};
 use gpuwright_model::{GpuUuid, ResourceName};
-use gpuwright_testbed::{Running, Toolkit};
+use gpuwright_testbed::{Running, Toolkit, poll};
 use xtask::image::{self, Entry};
 
 use super::cdi::Edits;
@@ -155,14 +155,14 @@ impl Pod {
     }
 
     /// The root folder of a process in this pod, as that process sees it.
-    fn root_of(&self, command_line: &str) -> PathBuf {
+    fn root_of(&self, command_line: &str) -> Option<PathBuf> {
         let image = identity(&self.0.path("image"));
         let is_wanted = |process: &PathBuf| {
             let line = fs::read_to_string(process.join("cmdline")).unwrap_or_default().replace('\0', " ");
             line.contains(command_line) && identity(&process.join("root")) == image
         };
         let mut processes = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
-        processes.find(is_wanted).unwrap_or_else(|| panic!("no {command_line} is running")).join("root")
+        Some(processes.find(is_wanted)?.join("root"))
     }
 }
 
@@ -225,8 +225,8 @@ async fn with_tools_the_real_mps_daemon_takes_its_limits_and_starts_a_server_wit
         let log = pod.0.read("image/mps/nvidia.com/gpu/log/control.log");
         assert!(log.contains("] 13G\n") && log.contains("] 33.0\n"), "{log}");
 
-        let daemon = pod.root_of("nvidia-cuda-mps-control -d");
-        let clients = pod.root_of("gpuwright mps").join("mps/shm");
+        let daemon = pod.root_of("nvidia-cuda-mps-control -d").unwrap();
+        let clients = pod.root_of("gpuwright mps").unwrap().join("mps/shm");
         fs::write(clients.join("from-a-client"), "").unwrap();
         assert!(daemon.join("dev/shm/from-a-client").exists());
         assert_reaches_sockets_and_nodes(&daemon, &root);
@@ -322,4 +322,21 @@ fn with_tools_a_reset_reaches_the_persistence_daemon_of_a_driver_container_as_ro
         as_user("mig apply -c all-1g.5gb").ok();
         assert!(!pod.0.path("image/var/run/nvidia-persistenced").is_symlink(), "only the child had the link");
     }
+}
+
+/// With no GPU, the process that has the real library ends at once, so the simulated one stands in.
+#[tokio::test]
+#[ignore = "needs root, and is run by `cargo xtask test`"]
+async fn with_tools_the_nvml_process_reaches_the_sockets_and_nodes_of_a_driver_container() {
+    let pod = Pod::new();
+    pod.run(&format!("gpuwright --sim {A100} --sim-dir /host/sim sim driver-root /{CONTAINER_ROOT}")).ok();
+    let root = pod.0.path(CONTAINER_ROOT);
+    fs::create_dir_all(root.join("run")).unwrap();
+    fs::write(root.join("dev/null"), "").unwrap();
+    pod.run("gpuwright --sim-dir /host/sim sim fault --call read --hang").ok();
+
+    let command = pod.command("gpuwright inspect --driver-timeout 1h");
+    let _inspect = Running::spawn(&mut command.into(), &pod.0.path("log")).unwrap();
+    let worker = poll("the NVML process", async || Ok(pod.root_of(WORKER_ARGUMENT))).await.unwrap();
+    assert_reaches_sockets_and_nodes(&worker, &root);
 }

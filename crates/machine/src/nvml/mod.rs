@@ -71,6 +71,8 @@ impl Nvml {
     }
 
     pub(crate) fn driver(&self, depth: Depth) -> Result<Driver, DriverError> {
+        // The library that is loaded goes on working after its files were replaced, but new pods get those files.
+        self.roots.check().map_err(|problem| DriverError::NoDriver(problem.to_string()))?;
         let gpu_count = self.library.device_count()?;
         let earlier = locked(&self.driver).clone();
         if let Some(driver) = earlier.filter(|driver| depth == Depth::Quick && driver.gpu_count == gpu_count)
