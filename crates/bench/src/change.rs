@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use gpuwright_agent::NodeView;
+use gpuwright_model::GpuIndex;
 use gpuwright_sim::{Effect, Fault, Operation};
 use gpuwright_testbed::churn::{self, CONFIGS, GPUS, STEADY, Tally, WISHES};
 use gpuwright_testbed::{Cluster, NODE, Outlook, Stage};
@@ -185,6 +186,36 @@ pub fn on_a_slow_driver(bench: &Bench, side: Side) -> Result<()> {
         );
         Ok(())
     })
+}
+
+/// Of four GPUs, three are to change. The time is until GPUs 2 and 3 are allocatable, whatever GPU 1 does.
+pub fn beside_a_hung_gpu(bench: &Bench) -> Result<()> {
+    const ROUNDS: u32 = 3;
+    const INSTANCES_ON_TWO_GPUS: usize = 6;
+    let configs = CONFIGS.replace("[1]", "[1, 2, 3]");
+    let (config, resource) = WISHES[0];
+    for (hung_call, measure) in [
+        (None, "MIG label to allocatable, on four healthy GPUs"),
+        (Some(Operation::Read), "The same, when one GPU's reads begin to hang"),
+        (Some(Operation::CreateInstance), "The same, when one GPU hangs in its change"),
+    ] {
+        let mut times = Vec::new();
+        for _ in 0..ROUNDS {
+            times.push(Cluster::with(&bench.program, "h100-sxm-80gb:4", async |cluster| {
+                let _stack = Stack::start(bench, Side::Ours, cluster, &configs, WISHES[1]).await?;
+                let hang = |call| Fault { gpu: Some(GpuIndex(1)), ..Fault::on(call, Effect::Hang) };
+                cluster.machine(|machine| machine.faults.extend(hung_call.map(hang)));
+                let began = Instant::now();
+                cluster.select(config).await?;
+                let is_offered =
+                    |node: &NodeView| node.count(resource) >= INSTANCES_ON_TWO_GPUS && !node.is_fenced();
+                cluster.node_until(resource, is_offered).await?;
+                Ok(began.elapsed())
+            })?);
+        }
+        bench.note(Side::Ours, measure, Figure::median(times));
+    }
+    Ok(())
 }
 
 pub fn beside_a_stream_of_pods(bench: &Bench, side: Side) -> Result<()> {

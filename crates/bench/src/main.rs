@@ -71,6 +71,7 @@ enum Part {
     Change,
     Addition,
     EightGpus,
+    HungGpu,
     Stream,
     Calls,
     Plugin,
@@ -134,6 +135,7 @@ impl Bench {
             }
             _ if !side.is_ours() => Ok(()),
             Part::Addition => change::that_only_adds(self),
+            Part::HungGpu => change::beside_a_hung_gpu(self),
             Part::Growth => growth::measure(self),
             Part::Fleet => {
                 Cluster::with_nodes(program, 1, "t4", async |it| fleet::measure(self, it, fifth).await)

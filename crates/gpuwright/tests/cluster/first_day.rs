@@ -136,6 +136,11 @@ fn on_a_debian_host_a_label_repartitions_a_gpu_beside_a_lost_one_and_a_pod_gets_
         let in_pod = by_checksum(seen[2..].iter().map(String::as_str));
         missing.retain(|checksum, _| !in_pod.contains_key(checksum));
         assert_eq!(missing, BTreeMap::new());
-        Ok(())
+
+        // The chart's role and admission policy let the agent tell the pod of an error in its application.
+        cluster.on_node(&format!("{SIM} xid --gpu 1 31")).await?;
+        let is_told =
+            async || Ok(cluster.kubectl("events --for pod/train").await?.contains("Xid 31").then_some(()));
+        cluster.until("the pod's Event", is_told).await
     })
 }
