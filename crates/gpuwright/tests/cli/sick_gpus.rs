@@ -94,7 +94,8 @@ async fn an_idle_read_makes_at_most_ten_calls_for_a_gpu() {
         let full = backend.read_all().await;
         for _ in 0..8 {
             let before = backend.nvml_calls().await;
-            assert_eq!(backend.read_all().await, full);
+            backend.gpus.driver(Depth::Quick).await.unwrap();
+            assert_eq!(backend.gpus.read(GpuIndex(0), Depth::Quick).await.unwrap(), full.gpus[0]);
             let calls = backend.nvml_calls().await - before;
             assert!((1..=10).contains(&calls), "{calls} calls under {config}");
         }

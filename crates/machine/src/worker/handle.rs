@@ -44,6 +44,7 @@ struct Calls {
 
 struct Waiting {
     answer: oneshot::Sender<Result<Value, DriverError>>,
+    gpus: Vec<GpuIndex>,
     /// After this, the call no longer keeps its process from being replaced.
     stalled_at: Instant,
 }
@@ -99,11 +100,7 @@ impl Worker {
         &self,
         request: &Request,
     ) -> io::Result<Result<T, DriverError>> {
-        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
-        let line = serde_json::to_string(&(number, request))?;
-        let answer = self.register(number, request);
-        // If the process has ended, the wait below says how.
-        drop(self.requests.send(line));
+        let answer = self.send(request)?;
         let mut exit = self.exit.clone();
         tokio::select! {
             biased;
@@ -118,16 +115,26 @@ impl Worker {
         }
     }
 
-    fn register(&self, number: u64, request: &Request) -> oneshot::Receiver<Result<Value, DriverError>> {
+    /// The request is carried out even if nobody waits for its answer.
+    pub fn send(&self, request: &Request) -> io::Result<oneshot::Receiver<Result<Value, DriverError>>> {
+        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
+        let line = serde_json::to_string(&(number, request))?;
         // A mode change can reset the GPU, which takes seconds and should not be cut short.
         let is_slow = matches!(request, Request::Perform { call: Call::SetMode(_), .. });
         let stalled_at = Instant::now() + if is_slow { HUNG_CALL } else { SLOW_CALL };
         let (answer, receiver) = oneshot::channel();
         let mut calls = locked(&self.calls);
-        calls.waiting.insert(number, Waiting { answer, stalled_at });
+        calls.waiting.insert(number, Waiting { answer, gpus: request.opens().to_vec(), stalled_at });
         calls.opened.extend(request.opens());
         calls.listened_to.extend(request.listens_to());
-        receiver
+        // If the process has ended, its exit says how.
+        drop(self.requests.send(line));
+        Ok(receiver)
+    }
+
+    pub fn has_stalled_call(&self, gpu: GpuIndex) -> bool {
+        let now = Instant::now();
+        locked(&self.calls).waiting.values().any(|call| now >= call.stalled_at && call.gpus.contains(&gpu))
     }
 
     pub fn has_open(&self, gpu: GpuIndex) -> bool {

@@ -18,7 +18,7 @@ use crate::{DriverError, Roots, SLOW_CALL};
 /// Jobs that began together reach their mode changes within this time of each other's last call.
 const BATCH_PAUSE: Duration = Duration::from_millis(50);
 /// For the old process to pass on the Xids that were raised before the new one listened.
-const HANDOVER_PAUSE: Duration = Duration::from_millis(200);
+const HANDOVER_PAUSE: Duration = Duration::from_millis(400);
 
 pub(super) struct Supervisor {
     program: PathBuf,
@@ -122,16 +122,23 @@ impl Supervisor {
         watched.retain(|gpu| !self.is_excluded(*gpu));
         locked(&self.state).current = None;
         if !watched.is_empty() {
-            self.take_over_listening(watched).await;
+            self.take_over_listening(&old, watched).await;
         }
         old.stop().await;
     }
 
     /// A GPU that cannot be listened to now is tried again at its next read, which also reports the error.
-    async fn take_over_listening(&self, gpus: BTreeSet<GpuIndex>) {
+    async fn take_over_listening(&self, old: &Worker, gpus: BTreeSet<GpuIndex>) {
         let Ok(new) = self.current_or_start() else { return };
-        let requests: Vec<_> = gpus.into_iter().map(Request::Listen).collect();
-        drop(timeout(SLOW_CALL, join_all(requests.iter().map(|request| new.exchange::<()>(request)))).await);
+        let mut answers = Vec::new();
+        for gpu in gpus {
+            let answer = new.send(&Request::Listen(gpu));
+            // A GPU that hangs in the old process would only hold up the others.
+            if !old.has_stalled_call(gpu) {
+                answers.extend(answer);
+            }
+        }
+        drop(timeout(SLOW_CALL, join_all(answers)).await);
         sleep(HANDOVER_PAUSE).await;
     }
 }
