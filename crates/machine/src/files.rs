@@ -63,9 +63,12 @@ pub(crate) fn find(
     inventory: &Inventory,
     settings: &PluginSettings,
 ) -> Result<DriverFiles, String> {
+    let absolute = |path: &Path| {
+        std::path::absolute(path).map_err(|error| format!("cannot locate {}: {error}", path.display()))
+    };
     let base_on_host = match (&settings.driver_root, host) {
         (Some(named), _) => named.clone(),
-        (None, Some(host)) => Roots::on_host(host, &roots.base),
+        (None, Some(host)) => Roots::on_host(&absolute(host)?, &absolute(&roots.base)?),
         (None, None) => "/".into(),
     };
     let root_at = |mounted: PathBuf| {
@@ -96,6 +99,14 @@ pub(crate) fn find(
         if host.is_none() {
             files.hook.get_or_insert_with(|| hook::assume(settings.hook_path.as_deref()));
         }
+    } else if host.is_some() && roots.library().is_some() && roots.find_library(Roots::CUDA_LIBRARY).is_none()
+    {
+        // NVIDIA's runtime mounts what it finds, so a container would start and then find no CUDA.
+        return Err(format!(
+            "the driver under {} has no {}; install the driver's CUDA library",
+            driver.mounted.display(),
+            Roots::CUDA_LIBRARY
+        ));
     }
     Ok(files)
 }

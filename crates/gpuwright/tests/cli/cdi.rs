@@ -318,3 +318,21 @@ async fn optional_the_real_hook_program_has_every_hook_of_the_spec() {
         assert!(help.contains(&format!(" {name} - ")), "{name}: {help}");
     }
 }
+
+#[tokio::test]
+async fn a_driver_without_its_cuda_library_is_refused_under_envvar_too() {
+    let host = Host::new("t4").with_driver_root();
+    let installation = HostInstallation {
+        roots: Some(Roots::at(host.path("root"))),
+        host: Some(host.path("root")),
+        cdi_folder: host.path("cdi"),
+        mps_folder: None,
+    };
+    let inventory = host.inventory().await;
+    installation.files(&inventory, &PluginSettings::default()).unwrap();
+    for name in ["libcuda.so.1".to_owned(), format!("libcuda.so.{VERSION}")] {
+        fs::remove_file(host.path("root/usr/lib64").join(name)).unwrap();
+    }
+    let cause = installation.files(&inventory, &PluginSettings::default()).unwrap_err();
+    assert!(cause.contains("has no libcuda.so.1; install"), "{cause}");
+}
