@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::time::Duration;
 
-use gpuwright_model::{Bus, Holds, Inventory, MigDevice, Seat, Verdict, join};
+use gpuwright_model::{Bus, Holds, Inventory, MigDevice, Seat, StrategyMismatch, Verdict, join};
 
 use crate::decide::{Situation, Wish, decide};
 use crate::holders::Survey;
@@ -132,6 +132,9 @@ fn account(
     };
     let Offering { settings, finding, notes, .. } = circumstances.choose(|_| Ok(()));
     let mismatch = gpuwright_planner::offer(inventory, &decision.plan, &settings.scheme(), holds).mismatch;
+    let without_strategy =
+        gpuwright_planner::mig_without_strategy(inventory, &decision.plan, settings.scheme().strategy);
+    let mismatch = mismatch.or_else(|| StrategyMismatch::without_strategy(without_strategy));
     let failures =
         cast.findings.iter().chain(&decision.findings).chain(&finding).map(|finding| finding.text.clone());
     for failure in failures

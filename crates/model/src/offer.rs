@@ -90,3 +90,10 @@ pub enum StrategyMismatch {
     )]
     MigWithoutStrategy { gpus: Vec<GpuIndex> },
 }
+
+impl StrategyMismatch {
+    /// `None` if there are no such GPUs.
+    pub fn without_strategy(gpus: Vec<GpuIndex>) -> Option<Self> {
+        (!gpus.is_empty()).then_some(Self::MigWithoutStrategy { gpus })
+    }
+}

@@ -69,7 +69,7 @@ fn remedy(reason: Reason) -> Option<(Topic, &'static str)> {
             (Topic::Agent, "stop that service or pod by hand, or take it out of the clients file")
         }
         Reason::StrategyMismatch => {
-            (Topic::Config, "set mig.strategy=mixed, or give every GPU the same profile")
+            (Topic::Config, "set mig.strategy=mixed, or select a MIG config that the strategy can name")
         }
         Reason::GpuBusy => (Topic::Gpu, "stop what has the GPU open, or list it in the clients file"),
         Reason::RebootRequired => (Topic::Gpu, "reboot the node, or set agent.reboot=true"),

@@ -108,11 +108,7 @@ pub async fn run(args: &Args, hardware: &HardwareArgs) -> Result<()> {
     found.warnings.iter().for_each(|warning| output::remark(format_args!("warning: {warning}")));
     let mismatch = gpuwright_planner::offer(inventory, &plan, &scheme.strategy.into(), holds).mismatch;
     let without_strategy = gpuwright_planner::mig_without_strategy(inventory, &plan, scheme.strategy);
-    let mismatch = if without_strategy.is_empty() {
-        mismatch
-    } else {
-        Some(gpuwright_model::StrategyMismatch::MigWithoutStrategy { gpus: without_strategy })
-    };
+    let mismatch = mismatch.or_else(|| gpuwright_model::StrategyMismatch::without_strategy(without_strategy));
     let unreadable = inventory.unreadable.iter().map(ToString::to_string);
     let errors: Vec<_> = unreadable.chain(found.errors).chain(mismatch.map(|why| why.to_string())).collect();
 

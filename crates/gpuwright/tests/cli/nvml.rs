@@ -153,6 +153,7 @@ fn means_none(function: &str, code: Code) -> bool {
             is(&["MigMode", "MemoryInfo", "ProfileInfo", "PossiblePlacements", "RunningProcesses"])
         }
         Code::INVALID_ARGUMENT => is(&["ProfileInfo"]),
+        Code::NO_PERMISSION => is(&["MemoryInfo"]),
         _ => false,
     }
 }
