@@ -68,6 +68,8 @@ impl Worker {
         let mut command = Command::new(program);
         command.arg0("gpuwright").arg(WORKER_ARGUMENT).stdin(Stdio::piped()).stdout(Stdio::piped());
         setup.roots.expose_driver(&mut command)?;
+        // glibc would keep a heap for each of the worker's threads, which only wait for the driver.
+        command.env("MALLOC_ARENA_MAX", "1");
         // In a group of its own, so that Ctrl-C does not end it in the middle of a change.
         let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
         let pipes = child.stdin.take().zip(child.stdout.take());
