@@ -31,6 +31,15 @@ impl Demand {
             Self::Unbound => Duration::from_secs(3),
         }
     }
+
+    /// How long the Node's count is watched after a withdrawal, in case the kubelet is still writing an earlier one.
+    pub fn watch_time(self) -> Option<Duration> {
+        match self {
+            Self::Quiet => None,
+            Self::Recent => Some(SCHEDULER_LAG),
+            Self::Unbound => Some(Duration::from_secs(1)),
+        }
+    }
 }
 
 /// The values that one resource's allocatable count on the Node has had.

@@ -1,6 +1,6 @@
 //! The device plugin: it lists the offer to the kubelet, and takes devices back without losing a pod.
 //!
-//! `docs/mig-changes.md` explains the order: fence, withdraw, acknowledge, seal, change, list, publish.
+//! `docs/reference/mig.md` explains the order: fence, withdraw, acknowledge, seal, change, list, publish.
 
 mod counts;
 mod fence;

@@ -253,11 +253,10 @@ impl DevicePlugin {
     /// Lists the devices as Unhealthy, if they are still free and withheld.
     pub async fn withdraw(&mut self, withdrawals: &Withdrawals, decision: &Decision) {
         self.registrations.ledger().withdraw(withdrawals);
-        let is_in_demand =
-            |name| self.fences.progress.get(name).is_some_and(|progress| progress.demand != Demand::Quiet);
-        if withdrawals.keys().any(is_in_demand) {
+        let progress = withdrawals.keys().filter_map(|name| self.fences.progress.get(name));
+        if let Some(watch_time) = progress.filter_map(|progress| progress.demand.watch_time()).max() {
             self.registrations.acknowledgement().await;
-            self.undo_if_count_is_raised(withdrawals).await;
+            self.undo_if_count_is_raised(withdrawals, watch_time).await;
         }
         // Hardware that has just lost its old name can now have its new one.
         if let PluginMode::Serving(lists) = &decision.plugin {
@@ -267,7 +266,7 @@ impl DevicePlugin {
     }
 
     /// The kubelet may have counted the devices just before they were withdrawn, and write that only now.
-    async fn undo_if_count_is_raised(&mut self, withdrawals: &Withdrawals) {
+    async fn undo_if_count_is_raised(&mut self, withdrawals: &Withdrawals, watch_time: Duration) {
         let ledger = self.registrations.ledger().healthy_counts();
         let is_raised = |node: &Option<NodeView>| {
             let mut counts = node.iter().flat_map(|node| &node.allocatable);
@@ -275,7 +274,7 @@ impl DevicePlugin {
         };
         let mut node = self.cluster.node();
         let raised = async { node.wait_for(is_raised).await.is_ok() };
-        if timeout(SCHEDULER_LAG, raised).await == Ok(true) {
+        if timeout(watch_time, raised).await == Ok(true) {
             self.registrations.ledger().undo_withdrawal(withdrawals);
         }
     }

@@ -1,11 +1,12 @@
 //! A stand-in for the kubelet's device manager, with the delays and the hazards that were measured on a real one.
-//! `docs/mig-changes.md` lists them.
+//! `docs/reference/mig.md` lists them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use gpuwright_agent::StatusChange;
 use gpuwright_kubelet::{Allocation, Allocator, Endpoint, Kubelet, KubeletError, ListedDevice, Preparer};
 use gpuwright_model::{DeviceId, PodName, ResourceName};
 use tokio::time::{Instant, sleep};
@@ -100,16 +101,30 @@ impl State {
 
     /// Overwrites the Node's counts with the kubelet's own.
     pub fn write_device_counts(&mut self) {
+        let patch = self.count_devices();
+        self.patch_status(patch);
+    }
+
+    /// Returns the kubelet's counts where they differ from the Node's.
+    fn count_devices(&mut self) -> StatusChange {
+        let mut patch = StatusChange::default();
         if self.kubelet.up_since.is_none() {
-            return;
+            return patch;
         }
         self.kubelet.forget_orphaned_resources();
-        if self.api.is_down {
-            return;
-        }
         for (name, list) in &self.kubelet.lists {
-            self.node.capacity.insert(name.clone(), list.len());
-            self.node.allocatable.insert(name.clone(), self.kubelet.healthy(name).len());
+            patch.capacity.insert(name.clone(), list.len());
+            patch.allocatable.insert(name.clone(), self.kubelet.healthy(name).len());
+        }
+        patch.capacity.retain(|name, count| self.node.capacity.get(name) != Some(count));
+        patch.allocatable.retain(|name, count| self.node.allocatable.get(name) != Some(count));
+        patch
+    }
+
+    fn patch_status(&mut self, patch: StatusChange) {
+        if !self.api.is_down {
+            self.node.capacity.extend(patch.capacity);
+            self.node.allocatable.extend(patch.allocatable);
         }
     }
 
@@ -271,7 +286,11 @@ impl Kubelet for AgentPorts {
 pub(super) async fn report_status(world: Arc<Shared>) {
     world.lag(0..=10_000).await;
     loop {
-        world.edit(State::write_device_counts);
+        let patch = world.edit(State::count_devices);
+        if !world.setup.status_write_time.is_zero() {
+            sleep(world.setup.status_write_time).await;
+        }
+        world.edit(|state| state.patch_status(patch));
         sleep(world.setup.status_period).await;
     }
 }

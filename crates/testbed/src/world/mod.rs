@@ -70,6 +70,8 @@ pub struct Setup {
     pub slowest_binding_ms: u64,
     /// The time between the kubelet's updates of the Node's status.
     pub status_period: Duration,
+    /// The time from when the kubelet counts its devices until the Node has those counts.
+    pub status_write_time: Duration,
     /// As in Kubernetes 1.30, the kubelet never forgets the devices of the pod that it admitted last.
     pub kubelet_keeps_last_pod: bool,
     pub samples_gpus: bool,
@@ -87,6 +89,7 @@ impl Setup {
             calls_can_hang: false,
             slowest_binding_ms: 70,
             status_period: Duration::from_secs(10),
+            status_write_time: Duration::ZERO,
             kubelet_keeps_last_pod: false,
             samples_gpus: false,
             injected_bug: None,

@@ -89,6 +89,28 @@ async fn changes_finish_under_steady_demand_and_lose_no_pod_to_a_slow_scheduler_
     Ok(())
 }
 
+/// The change starts at every point of the kubelet's period, so that one withdrawal falls between a count and its write.
+#[tokio::test(start_paused = true)]
+async fn no_pod_is_lost_to_a_count_that_the_kubelet_took_before_the_withdrawal_and_wrote_after_it()
+-> Result<()> {
+    for delay_ms in (0..11_000).step_by(250) {
+        let world = start(Setup { status_write_time: Duration::from_millis(700), ..two_gpus() }).await?;
+        sleep(Duration::from_millis(delay_ms)).await;
+        world.select("mixed").await?;
+        // Seven get the devices that stay, and the others wait.
+        sleep(Duration::from_millis(50)).await;
+        for number in 0..10 {
+            let lifetime = Some(Duration::from_secs(20));
+            world.add_pod(&format!("pod-{number}"), PodSpec { lifetime, ..pod(SMALL) });
+        }
+        wait_for_offer(&world, "mig-1g.10gb=7 mig-7g.80gb=1").await?;
+        run_for(2).await;
+        assert!(world.pods().iter().all(|(_, status)| *status != PodState::Lost), "after {delay_ms} ms");
+        world.kill_agent();
+    }
+    Ok(())
+}
+
 /// The count then rises each time that the kept device is free, and each rise starts the wait again.
 #[tokio::test(start_paused = true)]
 async fn no_pod_is_lost_to_a_slow_scheduler_when_a_single_device_keeps_the_name() -> Result<()> {
