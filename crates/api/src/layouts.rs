@@ -37,6 +37,8 @@ pub const CONFIRM_ANNOTATION: &str = "gpuwright.dev/confirm";
 /// What else than a slot a waiting node needs in order to finish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RolloutWait {
+    /// Nothing: the GPUs that have to change are free.
+    Idle,
     /// A GPU that has to change is in use.
     Busy,
     /// An entry has stopped matching here, which may be a typo.
@@ -46,13 +48,14 @@ pub enum RolloutWait {
 impl RolloutWait {
     pub fn as_str(self) -> &'static str {
         match self {
+            Self::Idle => "idle",
             Self::Busy => "busy",
             Self::Unconfirmed => "unconfirmed",
         }
     }
 
     pub fn of(label: Option<&str>) -> Option<Self> {
-        [Self::Busy, Self::Unconfirmed].into_iter().find(|wait| Some(wait.as_str()) == label)
+        [Self::Idle, Self::Busy, Self::Unconfirmed].into_iter().find(|wait| Some(wait.as_str()) == label)
     }
 }
 

@@ -27,7 +27,7 @@ impl LayoutEdit<'_> {
             Ok(layout) => {
                 let changed = self.changed_gpus(layout);
                 if let Some(finding) = self.needs_confirmation(layout, &changed, next) {
-                    return (Edit::HeldBack(Some(RolloutWait::Unconfirmed)), Some(finding));
+                    return (Edit::HeldBack(RolloutWait::Unconfirmed), Some(finding));
                 }
                 let mut gpus = self.machine.inventory.gpus.iter();
                 let is_busy = gpus.any(|gpu| {

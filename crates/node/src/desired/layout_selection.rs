@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gpuwright_api::{LAYOUT_LABEL, Reason, SELECTED_LAYOUT_LABEL};
+use gpuwright_api::{LAYOUT_LABEL, Reason, RolloutWait, SELECTED_LAYOUT_LABEL};
 use gpuwright_formats::layout::NodeSelector;
 use gpuwright_model::join;
 use gpuwright_planner::is_feature_label;
@@ -82,7 +82,7 @@ impl LayoutSelection {
     }
 
     pub(crate) fn edit(&self) -> Edit {
-        if matches!(self, Self::Leaving(_)) { Edit::HeldBack(None) } else { Edit::None }
+        if matches!(self, Self::Leaving(_)) { Edit::HeldBack(RolloutWait::Idle) } else { Edit::None }
     }
 
     pub(crate) fn finding(&self) -> Option<Finding> {

@@ -13,8 +13,7 @@ pub(crate) enum Edit {
     None,
     /// The node is taking the edit, which is not yet its last good version.
     Taking,
-    /// With `None`, nothing but the slot is missing.
-    HeldBack(Option<RolloutWait>),
+    HeldBack(RolloutWait),
 }
 
 impl Edit {
@@ -23,7 +22,7 @@ impl Edit {
         match (is_edited, slot) {
             (false, _) => Self::None,
             (true, None | Some(RolloutSlot::Waiting)) if has_rollouts => {
-                Self::HeldBack(is_busy.then_some(RolloutWait::Busy))
+                Self::HeldBack(if is_busy { RolloutWait::Busy } else { RolloutWait::Idle })
             }
             (true, _) => Self::Taking,
         }
@@ -71,7 +70,7 @@ impl RolloutState {
         if slot.is_none() {
             self.earlier_failures.clear();
         }
-        let wait = if let Edit::HeldBack(wait) = edit { wait } else { None };
+        let wait = if let Edit::HeldBack(wait) = edit { Some(wait) } else { None };
         let labels = [
             (ROLLOUT_LABEL, slot.map(RolloutSlot::as_str)),
             (ROLLOUT_WAIT_LABEL, wait.map(RolloutWait::as_str)),

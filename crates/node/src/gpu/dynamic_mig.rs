@@ -1,4 +1,4 @@
-//! Cuts the slices that the operator asks for. `docs/dynamic-mig.md` has the rules.
+//! Cuts the slices that the operator asks for. `docs/reference/mig-on-demand.md` has the rules.
 //!
 //! A request only sets a GPU's role. So its change goes behind the fence, and around holders, as any other does.
 

@@ -114,6 +114,7 @@ impl<'a> Group<'a> {
     /// The waiting nodes that get a slot now. `have_all_asked` is whether every agent has had time to see the edit.
     ///
     /// Idle nodes go first. They finish in moments, so they also pass the nodes whose slot only waits for pods.
+    /// A node that does not say that it is idle counts as busy, or any number of them could begin to drain.
     pub fn next(&self, budget: Budget, have_all_asked: bool, now: Timestamp) -> Vec<NamedNode<'a>> {
         if self.is_stopped(now) {
             return Vec::new();
@@ -138,7 +139,7 @@ impl<'a> Group<'a> {
                 .filter(|(_, node)| !node.is_down && !node.is_marked_without_agent())
         };
 
-        let idle: Vec<_> = waiting().filter(|(_, node)| wait(node).is_none()).collect();
+        let idle: Vec<_> = waiting().filter(|(_, node)| wait(node) == Some(RolloutWait::Idle)).collect();
         if !idle.is_empty() || !have_all_asked {
             return admit(idle, |node| !waits_for_pods(node));
         }

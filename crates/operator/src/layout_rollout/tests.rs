@@ -16,6 +16,7 @@ const NOW: Timestamp = Timestamp::constant(3600, 0);
 /// | Letter | The node |
 /// |---|---|
 /// | `w`, `b`, `u`, `d` | Waits for a slot, and is idle, busy, unconfirmed or down |
+/// | `s` | Waits for a slot, and does not say whether it is idle |
 /// | `c`, `h`, `a` | Has a slot, and is changing, waits for a holder or is absent |
 /// | `f` | Has failed in its slot |
 /// | `r`, `n`, `x`, `o` | Is ready; the same with an unmatched entry; has failed without a slot; has the old revision |
@@ -25,13 +26,14 @@ fn node(letter: char) -> NodeView {
     let since = Some(if letter.is_uppercase() { Timestamp::UNIX_EPOCH } else { NOW });
     let letter = letter.to_ascii_lowercase();
     let (slot, state) = match letter {
-        'w' | 'b' | 'u' | 'd' => ("waiting", "pending"),
+        'w' | 'b' | 'u' | 'd' | 's' => ("waiting", "pending"),
         'c' | 'h' | 'a' => ("changing", "pending"),
         'f' => ("failed", "failed"),
         'x' => ("", "failed"),
         _ => ("", "success"),
     };
     let wait = match letter {
+        'w' | 'd' => "idle",
         'b' => "busy",
         'u' => "unconfirmed",
         _ => "",
@@ -91,6 +93,8 @@ fn slots_fill_the_budget_pass_over_nodes_that_are_down_and_stop_at_a_failure() {
         ("bbwww", "1", "2", "Progressing"),
         ("bbrrr", "1", "0", "Progressing"),
         ("hbwww", "1", "2", "Progressing"),
+        ("hssss", "1", "", "Progressing"),
+        ("rssss", "1", "1", "Progressing"),
         ("hbwww", "0", "", "Paused"),
         // A slot ends when its node has waited, or been away, for long.
         ("hbbrr", "1", "", "Progressing"),

@@ -78,7 +78,7 @@ async fn an_edit_waits_for_its_rollout_slot_and_not_behind_idle_nodes() -> Resul
     run_pod(&world, "train", GPU).await?;
     world.set_layout("a", Some(TUNED), true);
     let node = world.reports(Reason::WaitingForTurn).await?;
-    assert_eq!((node.label(ROLLOUT_WAIT_LABEL), tuning(&world)), (None, (700, None)));
+    assert_eq!((node.label(ROLLOUT_WAIT_LABEL), tuning(&world)), (Some("idle"), (700, None)));
     world.grant_rollout_slots();
     wait_for_tuning(&world, AS_TUNED).await
 }

@@ -47,7 +47,7 @@ fn a_waiting_node_says_whether_pods_are_in_the_way() {
         case.set_layout(TWO);
         case.require_rollout_slots();
         case.step_and_label();
-        assert_eq!(case.node().label(ROLLOUT_WAIT_LABEL), has_pod.then_some("busy"));
+        assert_eq!(case.node().label(ROLLOUT_WAIT_LABEL), Some(if has_pod { "busy" } else { "idle" }));
     }
 }
 

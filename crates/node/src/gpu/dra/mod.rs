@@ -1,5 +1,5 @@
 //! The DRA driver. The kubelet's calls become entries in a checkpoint, and the hardware follows that checkpoint as it
-//! follows any other desired state. `docs/dra.md` has the life of a claim and of a GPU.
+//! follows any other desired state. `docs/reference/mig-on-demand.md` has the life of a claim and of a GPU.
 
 mod checkpoint;
 mod claims;

@@ -1,4 +1,4 @@
-//! Which devices are faulty, and what brings them back. `docs/health.md` has the rules.
+//! Which devices are faulty, and what brings them back. `docs/reference/health.md` has the rules.
 
 mod application_errors;
 mod checks;

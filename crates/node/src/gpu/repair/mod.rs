@@ -1,4 +1,4 @@
-//! Resets one GPU, or reboots the node for it, when a person asks or healing is on. `docs/health.md` has the rules.
+//! Resets one GPU, or reboots the node for it, when a person asks or healing is on. `docs/reference/health.md` has the rules.
 //!
 //! Each pass works out every GPU's [`Step`] anew, from its fault and its stored history. So an agent that is killed at
 //! any step carries on.
