@@ -59,11 +59,27 @@ impl ClusterSnapshot {
                 "Its agent has not caught up with its labels and layout",
             );
         }
+        if condition.ok && self.awaits_gpu_node(name, node) {
+            return NodeSummary::new(
+                MigState::Pending,
+                "NoReport",
+                "Its agent has not written its GpuNode yet",
+            );
+        }
         NodeSummary::new(
             node.reason().map_or(MigState::Failed, Reason::state),
             &condition.reason,
             &condition.message,
         )
+    }
+
+    /// An agent writes its GpuNode some moments after the Node's condition.
+    fn awaits_gpu_node(&self, name: &str, node: &NodeSnapshot) -> bool {
+        let has_agent_pod = self.installation.agent_pods.as_ref().is_some_and(|pods| pods.contains_key(name));
+        let is_absent = node.status.is_none()
+            && self.gpu_nodes_error.is_none()
+            && !self.unparsed_statuses.contains_key(name);
+        has_agent_pod && is_absent
     }
 
     /// `None` if nothing is wrong with the agent's pod.

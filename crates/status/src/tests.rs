@@ -205,3 +205,13 @@ fn a_mistyped_name_finds_the_pods_that_have_a_generated_suffix() {
         ["train", "train-695c95ff5b-89nhk"]
     );
 }
+
+#[test]
+fn a_wait_does_not_end_before_the_agent_has_written_its_gpu_node() {
+    let mut cluster = cluster();
+    assert_eq!(wait_progress(&cluster, false), WaitProgress::Done);
+    node(&mut cluster).status = None;
+    assert!(
+        matches!(wait_progress(&cluster, false), WaitProgress::Waiting(cause) if cause.contains("GpuNode"))
+    );
+}
