@@ -21,7 +21,7 @@ agent:
   allowEviction: false
   # Reboot a node when only that completes a MIG mode change. WITH_REBOOT in migManager.env does the same.
   reboot: false
-  # Repair faulty GPUs: "off", idle (reset one once its pods have ended), evict, or reboot. See docs/health.md.
+  # Repair faulty GPUs: "off", idle (reset one once its pods have ended), evict, or reboot. See docs/reference/health.md.
   heal: "off"
   # Simulate these GPUs on every node that the agent runs on, such as "h100-sxm-80gb:2".
   sim: ""
@@ -44,9 +44,9 @@ monitoring:
   # Labels for those objects, such as the `release` by which kube-prometheus-stack finds them.
   labels: {}
 
-# dcgmExporter.builtin: true has the agent serve dcgm-exporter's default series, and runs no DCGM. See docs/gpu-metrics.md.
+# dcgmExporter.builtin: true has the agent serve dcgm-exporter's default series, and runs no DCGM. See docs/reference/metrics.md.
 
-# fake-gpu-operator's pools of simulated nodes, under `topology` or `cluster`. See docs/simulated-clusters.md.
+# fake-gpu-operator's pools of simulated nodes, under `topology` or `cluster`. See docs/reference/simulator.md.
 topology: {}
 
 platform:

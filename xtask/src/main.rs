@@ -21,9 +21,11 @@ const PROGRAM: &str = "GPUWRIGHT_PROGRAM";
 enum Task {
     /// Repartition two simulated H100s around a running pod, and time each step
     Demo,
+    /// Open a shell on a throwaway Kubernetes cluster, for the tutorial. Needs root
+    Cluster,
     /// Check the format, run the linters, and run every test
     Test {
-        /// Then run the slower tiers: containerd 2, Kubernetes 1.30 and a QEMU guest
+        /// Then run the slower tiers: the upgrade, the guides, containerd 2, Kubernetes 1.30 and a QEMU guest
         #[arg(long)]
         full: bool,
         /// Run only this one of the slower tiers
@@ -80,6 +82,10 @@ fn main() -> Result<()> {
                 command.env(PROGRAM, target().join("debug/gpuwright"));
             }
             run(&mut command)
+        }
+        Task::Cluster => {
+            tools.cluster()?;
+            run(bench("cluster")?.env(PROGRAM, target().join("debug/gpuwright")))
         }
         Task::Test { tier: Some(tier), .. } => tiers::run_tiers(&tools, &[tier], |line| Ok(cargo(line))),
         Task::Test { full: false, tier: None } => test::run_all(&tools),

@@ -1,4 +1,4 @@
-//! The slower tiers of `cargo xtask test --full`: other versions of the cluster's programs, and a QEMU guest.
+//! The slower tiers of `cargo xtask test --full`: the upgrade, the guides, other versions of the cluster's programs, and a QEMU guest.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -12,6 +12,12 @@ use crate::tools::{ClusterVersions, Tools};
 
 /// Starts the name of each test that may run only inside the guest.
 pub const GUEST_TESTS: &str = "guest::";
+
+/// Starts the name of each test that needs the previous release.
+pub const UPGRADE_TESTS: &str = "upgrade::";
+
+/// Starts the name of each test that follows a guide.
+pub const GUIDE_TESTS: &str = "manual::guides::";
 
 /// Tests in which the runtime acts on our CDI specs or our image, or tells the agent how it is set up.
 const CONTAINERD_TESTS: [&str; 4] = [
@@ -34,6 +40,10 @@ const KUBERNETES_TESTS: [&str; 7] = [
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Tier {
+    /// Upgrade from the previous release, and roll back
+    Upgrade,
+    /// Run the commands of the guides as they are printed
+    Guides,
     /// Cluster tests on containerd 2
     #[value(name = "containerd-2")]
     Containerd2,
@@ -45,10 +55,13 @@ pub enum Tier {
 }
 
 impl Tier {
-    pub const ALL: [Self; 3] = [Self::Containerd2, Self::Kubernetes130, Self::Guest];
+    pub const ALL: [Self; 5] =
+        [Self::Upgrade, Self::Guides, Self::Containerd2, Self::Kubernetes130, Self::Guest];
 
     fn name(self) -> &'static str {
         match self {
+            Self::Upgrade => "upgrade",
+            Self::Guides => "guides",
             Self::Containerd2 => "containerd-2",
             Self::Kubernetes130 => "kubernetes-1.30",
             Self::Guest => "guest",
@@ -64,6 +77,8 @@ pub fn run_tiers(tools: &Tools, tiers: &[Tier], cargo: impl Fn(&str) -> Result<C
     for &tier in tiers {
         let started = Instant::now();
         let outcome = match tier {
+            Tier::Upgrade => run_upgrade(tools, &tests),
+            Tier::Guides => follow_guides(tools, &tests),
             Tier::Containerd2 => run_on(tools, ClusterVersions::Containerd2, &tests, &CONTAINERD_TESTS),
             Tier::Kubernetes130 => run_on(tools, ClusterVersions::Kubernetes130, &tests, &KUBERNETES_TESTS),
             Tier::Guest => run_in_guest(tools, &tests),
@@ -100,11 +115,25 @@ fn build_cluster_tests(mut cargo: Command) -> Result<TestProgram> {
     anyhow::bail!("cargo built no program for the cluster tests")
 }
 
-fn run_on(tools: &Tools, versions: ClusterVersions, tests: &TestProgram, names: &[&str]) -> Result<()> {
+fn test_command(tools: &Tools, versions: ClusterVersions, tests: &TestProgram) -> Result<Command> {
     let folder = tools.cluster_with(versions)?;
     let mut command = Command::new(&tests.0);
-    command.args(["--ignored", "--test-threads", "2", "--exact"]).args(names);
-    run(command.current_dir("crates/gpuwright").env("CLUSTER_TOOLS", folder).env("GOGC", "300"))
+    command.args(["--ignored", "--test-threads", "2"]);
+    command.current_dir("crates/gpuwright").env("CLUSTER_TOOLS", folder).env("GOGC", "300");
+    Ok(command)
+}
+
+fn run_on(tools: &Tools, versions: ClusterVersions, tests: &TestProgram, names: &[&str]) -> Result<()> {
+    run(test_command(tools, versions, tests)?.arg("--exact").args(names))
+}
+
+fn run_upgrade(tools: &Tools, tests: &TestProgram) -> Result<()> {
+    let mut command = test_command(tools, ClusterVersions::Default, tests)?;
+    run(command.env("PREVIOUS_RELEASE", tools.previous_release()?).arg(UPGRADE_TESTS))
+}
+
+fn follow_guides(tools: &Tools, tests: &TestProgram) -> Result<()> {
+    run(test_command(tools, ClusterVersions::Default, tests)?.arg(GUIDE_TESTS))
 }
 
 fn run_in_guest(tools: &Tools, tests: &TestProgram) -> Result<()> {

@@ -6,7 +6,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::run;
+use crate::{cargo, run};
+
+/// The version that users upgrade from, and its commit.
+const PREVIOUS_RELEASE: (&str, &str) = ("0.1.0", "337ef17");
 
 pub struct Tools {
     folder: PathBuf,
@@ -200,6 +203,19 @@ impl Tools {
                 "Debian sid's containerd does not run as version 2 here: {version_text}"
             );
         }
+        Ok(folder)
+    }
+
+    /// Builds the previous release from this repository's history. Returns the root of its source.
+    pub fn previous_release(&self) -> Result<PathBuf> {
+        let (version, commit) = PREVIOUS_RELEASE;
+        let folder = self.folder.join(format!("release-{version}"));
+        let archive = require("git")?.args(["archive", commit]).stderr(Stdio::inherit()).output()?;
+        ensure!(archive.status.success(), "this clone lacks commit {commit}; run \"git fetch --unshallow\"");
+        tar::Archive::new(archive.stdout.as_slice()).unpack(&folder)?;
+        let mut build = cargo("build --locked --package gpuwright --package gpuwright-sim-nvml");
+        build.current_dir(&folder).env("CARGO_TARGET_DIR", folder.join("target"));
+        run(build.env("CARGO_INCREMENTAL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false"))?;
         Ok(folder)
     }
 

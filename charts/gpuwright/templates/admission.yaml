@@ -93,11 +93,12 @@ spec:
       message: an agent may change only the Node that its pod runs on
     - expression: size(variables.foreign) == 0
       messageExpression: "'an agent may not change the label ' + variables.foreign[0]"
+    {{- /* An upgrade applies this policy before it stops an agent of 0.1.0, which needs its taint to lose no pod. */}}
     - expression: >-
-        variables.after.all(taint, taint in variables.before) &&
+        variables.after.all(taint, taint in variables.before || (taint.key == 'gpuwright.dev/changing' && taint.effect == 'NoSchedule')) &&
         variables.before.all(taint, taint in variables.after ||
           taint.key in ['gpuwright.dev/changing', 'gpuwright.dev/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/gpuwright'])
-      message: an agent may add no taint, and remove only its own taints
+      message: an agent may change only its own taints
     - expression: size(variables.now.filter(key, key.startsWith('gpuwright.dev/dra.'))) <= 48
       message: an agent may ask for at most 48 DeviceClasses
     - expression: >-

@@ -1,4 +1,4 @@
-{{- /* docs/security.md says which feature needs each verb. */}}
+{{- /* docs/reference/security.md says which feature needs each verb. */}}
 {{- define "gpuwright.rules.agent" }}
 cluster:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}

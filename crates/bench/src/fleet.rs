@@ -13,12 +13,14 @@ use kube::core::PartialObjectMeta;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::table::Figure;
 use crate::{Bench, Side, usage};
 
 const PODS: usize = 100;
+/// A fleet in which no node changes for this long has failed.
+const LONGEST_STALL: Duration = Duration::from_secs(120);
 
 pub async fn until_all(cluster: &Cluster, count: usize, selector: &str) -> Result<()> {
     let nodes = watcher(
@@ -28,7 +30,9 @@ pub async fn until_all(cluster: &Cluster, count: usize, selector: &str) -> Resul
     let mut nodes = std::pin::pin!(nodes.default_backoff().applied_objects());
     let mut seen = BTreeSet::new();
     while seen.len() < count {
-        seen.extend(nodes.next().await.context("the watch ended")?.ok().map(|node| node.name_any()));
+        let stalled = || format!("only {} of {count} nodes have {selector}", seen.len());
+        let event = timeout(LONGEST_STALL, nodes.next()).await.with_context(stalled)?;
+        seen.extend(event.context("the watch ended")?.ok().map(|node| node.name_any()));
     }
     Ok(())
 }

@@ -71,3 +71,29 @@ pub fn measure(bench: &Bench) -> Result<()> {
         Ok(())
     })
 }
+
+/// A scrape of 8 GPUs and of 80, each with 7 instances and no pods.
+pub fn growth(bench: &Bench) -> Result<()> {
+    for gpus in [8, 80] {
+        Cluster::with(&bench.program, &format!("h100-sxm-80gb:{gpus}"), async |cluster| {
+            let agent = cluster.start_agent(&["--gpu-metrics-address", ADDRESS])?;
+            cluster.reach("all-1g.10gb").await?;
+            let mut times = Vec::new();
+            for _ in 0..3 {
+                sleep(SCRAPE_PERIOD).await;
+                let (time, answer) = scrape(ADDRESS).await?;
+                let instances =
+                    answer.lines().filter(|line| line.starts_with("DCGM_FI_DEV_FB_USED{")).count();
+                ensure!(instances == gpus * 7, "only {instances} instances have a series");
+                times.push(time);
+            }
+            let record = |what: &str, figure| {
+                bench.record(Side::Ours, &format!("GPU metrics of {gpus} GPUs: {what}"), figure)
+            };
+            record("scrape", Figure::median(times));
+            record("peak memory", Figure::KiB(usage::peak_memory(agent.pid()?)?));
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

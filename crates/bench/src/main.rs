@@ -1,4 +1,4 @@
-//! The demo, the benchmarks, the soak, and the replay of a history. `cargo xtask` runs this after setting things up.
+//! The demo, the tutorial's cluster, the benchmarks, the soak, and the replay of a history. `cargo xtask` runs this after setting things up.
 
 mod change;
 mod claims;
@@ -25,6 +25,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Parser;
 use gpuwright_testbed::{Cluster, Setup, World, demo};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::runner::{Bench, Side};
 
@@ -35,6 +36,11 @@ enum Task {
     Demo {
         #[arg(long, env = PROGRAM)]
         program: Option<PathBuf>,
+    },
+    /// Opens a shell on a throwaway cluster
+    Cluster {
+        #[arg(long, env = PROGRAM)]
+        program: PathBuf,
     },
     Bench(Bench),
     Soak(soak::Soak),
@@ -59,6 +65,18 @@ fn print_step(action: &str, outcome: &str, time: Duration) {
     println!("{:>5.2} s  {action:<31} {outcome}", time.as_secs_f64());
 }
 
+fn open_shell(program: &Path) -> Result<()> {
+    println!("Starting a Kubernetes cluster with one node, node-1");
+    Cluster::with_gated_nodes(program, 1, gpuwright_testbed::claims::GATES, async |cluster| {
+        // If Ctrl-C ended this process, the cluster would stay.
+        let _interrupts = signal(SignalKind::interrupt())?;
+        cluster.load_manual_images(&library_of(program)).await?;
+        println!("This shell has kubectl, helm and gpuwright. \"exit\" removes the cluster.");
+        cluster.shell()?.env("PS1", "cluster$ ").status()?;
+        Ok(())
+    })
+}
+
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo { program: Some(program) } => {
@@ -72,6 +90,7 @@ fn main() -> Result<()> {
             println!("Two simulated H100s, with stand-ins for Kubernetes whose delays are modelled");
             block_on(async { demo::run(&World::started(Setup::new(demo::GPUS))?, print_step).await })
         }
+        Task::Cluster { program } => open_shell(&program),
         Task::Bench(bench) => bench.run(),
         Task::Soak(soak) => soak.run(),
         Task::History { seed, end: Some(end) } => replay::many(seed..end),

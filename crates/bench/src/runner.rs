@@ -57,6 +57,7 @@ enum Part {
     Fleet,
     Commands,
     GpuMetrics,
+    MetricsGrowth,
     Healing,
     DynamicMig,
     LargeQueue,
@@ -124,6 +125,7 @@ impl Bench {
                 commands::measure(self, cluster, fifth).await
             }),
             Part::GpuMetrics => gpu_metrics::measure(self),
+            Part::MetricsGrowth => gpu_metrics::growth(self),
             Part::Healing => crate::healing::measure(self),
             Part::DynamicMig => crate::dynamic_mig::binding(self),
             Part::LargeQueue => Cluster::with_nodes(program, 1, "t4", async |cluster| {

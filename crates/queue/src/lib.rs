@@ -1,6 +1,6 @@
 //! Decides which node cuts which slices for which Pending pod. Nothing here does I/O or reads a clock.
 //!
-//! The operator and `gpuwright sim replay` both call [`Dispatcher::round`]. `docs/dynamic-mig.md` has the rules.
+//! The operator and `gpuwright sim replay` both call [`Dispatcher::round`]. `docs/reference/mig-on-demand.md` has the rules.
 
 mod dispatcher;
 mod inputs;

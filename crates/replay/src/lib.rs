@@ -1,6 +1,6 @@
 //! Plays a trace of pods against fixed MIG layouts and against dynamic MIG. Nothing here does I/O.
 //!
-//! `docs/dynamic-mig.md` says what the model assumes. Times are in seconds from the trace's first arrival.
+//! `docs/reference/mig-on-demand.md` says what the model assumes. Times are in seconds from the trace's first arrival.
 
 mod dynamic;
 mod fixed;

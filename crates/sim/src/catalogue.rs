@@ -1,4 +1,4 @@
-//! The GPU models that can be simulated. `docs/simulator.md` says where the figures come from.
+//! The GPU models that can be simulated. `docs/reference/simulator.md` says where the figures come from.
 
 use std::sync::{Arc, LazyLock};
 

@@ -9,6 +9,7 @@ mod cluster;
 pub mod demo;
 pub mod history;
 pub mod load;
+pub mod manual;
 mod process;
 mod recorder;
 mod test_node;

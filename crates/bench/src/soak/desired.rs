@@ -3,10 +3,18 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use gpuwright_agent::NodeView;
 use gpuwright_api::{LAYOUT_LABEL, MIG_CONFIG_LABEL};
+use gpuwright_testbed::NodeSummary;
 use serde_json::{Value, json};
 
-pub const LAYOUT: (&str, &str) = ("split", "{gpus: [{select: {index: [0]}, mig: {3g.40gb: 2}}, {}]}");
+/// Each layout's name and spec.
+pub const LAYOUTS: [(&str, &str); 2] = [
+    (SPLIT, "{gpus: [{select: {index: [0]}, mig: {3g.40gb: 2}}, {}]}"),
+    (DYNAMIC, "{gpus: [{dynamicMig: {}}]}"),
+];
+const SPLIT: &str = "split";
+const DYNAMIC: &str = "dynamic";
 pub const FOR_VMS: &str = "GH100_H100_SXM5_80GB";
 const SHARED: [&str; 2] = ["gpu", "mig-1g.10gb"];
 
@@ -22,7 +30,9 @@ pub fn values() -> Value {
     let resources = SHARED.map(|name| json!({"name": format!("nvidia.com/{name}"), "replicas": 2}));
     let shared = json!({"version": "v1", "sharing": {"timeSlicing": {"renameByDefault": true, "resources": resources}}});
     json!({
-        "agent": {"sim": "h100-sxm-80gb:2"},
+        "agent": {"sim": "h100-sxm-80gb:2", "heal": "evict"},
+        // Every node has faults, which would otherwise stop healing.
+        "rollout": {"maxUnavailable": "100%", "maxFailing": "100%"},
         "sandboxWorkloads": {"enabled": true},
         "driver": {"enabled": false},
         "mig": {"strategy": "mixed"},
@@ -30,27 +40,35 @@ pub fn values() -> Value {
     })
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct DesiredState {
     config: usize,
     is_shared: bool,
-    has_layout: bool,
+    layout: Option<&'static str>,
     pub is_for_vms: bool,
 }
 
 impl DesiredState {
     /// Returns the kind of change.
     pub fn change(&mut self, random: &mut Rng) -> &'static str {
-        match random.u8(..8) {
-            choice if self.is_for_vms || (choice == 0 && !self.has_layout) => {
+        match random.u8(..10) {
+            choice if self.is_for_vms || (choice == 0 && self.layout.is_none()) => {
                 self.is_for_vms ^= true;
                 "workload switches"
             }
-            choice if self.has_layout || choice == 1 => {
-                self.has_layout ^= true;
-                "layout changes"
+            _ if self.layout.is_some() => {
+                self.layout = None;
+                "layouts removed"
             }
-            2..4 => {
+            1 => {
+                self.layout = Some(SPLIT);
+                "fixed layouts"
+            }
+            2 | 3 => {
+                self.layout = Some(DYNAMIC);
+                "dynamic layouts"
+            }
+            4 | 5 => {
                 self.is_shared ^= true;
                 "sharing changes"
             }
@@ -64,17 +82,30 @@ impl DesiredState {
     pub fn labels(&self) -> Value {
         json!({
             MIG_CONFIG_LABEL: CONFIGS[self.config].0,
-            LAYOUT_LABEL: self.has_layout.then_some(LAYOUT.0),
+            LAYOUT_LABEL: self.layout,
             "nvidia.com/device-plugin.config": self.is_shared.then_some("shared"),
             "nvidia.com/gpu.workload.config": if self.is_for_vms { "vm-passthrough" } else { "container" },
         })
     }
 
-    /// What the node should offer, such as `gpu=1 mig-3g.40gb=2`.
-    pub fn offer(&self) -> String {
+    pub fn is_dynamic(&self) -> bool {
+        self.layout == Some(DYNAMIC)
+    }
+
+    pub fn is_reached(&self, node: &NodeView) -> bool {
+        let has_offer = if self.is_dynamic() {
+            node.label("gpuwright.dev/dynamic-mig") == Some("true")
+        } else {
+            node.offer() == self.offer()
+        };
+        has_offer && [&node.condition, &node.health].iter().all(|it| it.as_ref().is_some_and(|it| it.ok))
+    }
+
+    /// What a node that is not dynamic should offer, such as `gpu=1 mig-3g.40gb=2`.
+    fn offer(&self) -> String {
         let (counts, is_shared) = match self {
             Self { is_for_vms: true, .. } => (&[(FOR_VMS, 2)][..], false),
-            Self { has_layout: true, .. } => (&[("gpu", 1), ("mig-3g.40gb", 2)][..], false),
+            Self { layout: Some(_), .. } => (&[("gpu", 1), ("mig-3g.40gb", 2)][..], false),
             _ => (CONFIGS[self.config].1, self.is_shared),
         };
         let offered = |&(name, count): &(&str, u32)| match is_shared && SHARED.contains(&name) {

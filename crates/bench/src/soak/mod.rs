@@ -1,10 +1,11 @@
 //! The chart on three real nodes, under a stream of pods, changes and faults.
 
 mod desired;
+mod faults;
 mod pods;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,13 +14,14 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use futures::future::try_join_all;
 use gpuwright_model::GpuIndex;
-use gpuwright_sim::{Simulator, Xid};
+use gpuwright_sim::Simulator;
 use gpuwright_testbed::{Cluster, NodeSummary, poll};
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use self::desired::DesiredState;
+use self::faults::Process;
 use self::pods::Pods;
 
 /// Runs the chart on three real nodes under changes and faults, and counts what goes wrong
@@ -37,23 +39,18 @@ const NODES: [u32; 3] = [1, 2, 3];
 /// The node whose agent is never killed, so that a leak would show.
 const NEVER_KILLED: u32 = 3;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Process {
-    Agent,
-    Kubelet,
-}
-
 struct Run<'a> {
     cluster: &'a Cluster,
     end: Instant,
     counts: RefCell<BTreeMap<&'static str, usize>>,
-    /// By node, the times in which its kubelet or its killed agent was down.
+    /// By node, the times in which its kubelet or its killed agent was down, or a GPU had just failed.
     downtimes: RefCell<Vec<(u32, RangeInclusive<Instant>)>>,
+    gpus_with_xid: RefCell<BTreeSet<(u32, GpuIndex)>>,
     stuck: Cell<usize>,
 }
 
 fn simulator(cluster: &Cluster, node: u32) -> Result<Simulator> {
-    Ok(Simulator::in_folder(&cluster.path(&format!("node-{node}/var/lib/gpuwright/sim")), None)?)
+    Ok(Simulator::in_folder(&cluster.path(&format!("node-{node}/machine")), None)?)
 }
 
 impl Soak {
@@ -61,11 +58,18 @@ impl Soak {
         tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr).init();
         Cluster::with_nodes(&self.program, 3, "t4", async |cluster| {
             cluster.load_image(&crate::library_of(&self.program)).await?;
+            for node in NODES {
+                cluster.on_nth_node(node, faults::MOUNT_STATE_DISK).await?;
+                // The operator's own `all-disabled` would be only a default, which removes no instance.
+                cluster.relabel(&format!("node-{node}"), DesiredState::default().labels()).await?;
+            }
             std::fs::write(cluster.path("values.yaml"), desired::values().to_string())?;
             cluster
                 .helm(&format!("install gpuwright CHART -f {}", cluster.path("values.yaml").display()))
                 .await?;
-            cluster.set_layout(desired::LAYOUT.0, desired::LAYOUT.1).await?;
+            for (name, spec) in desired::LAYOUTS {
+                cluster.set_layout(name, spec).await?;
+            }
             cluster.wait_for_policy("cluster-policy", "ready", &["all 3 GPU nodes"]).await?;
 
             let run = Run {
@@ -73,6 +77,7 @@ impl Soak {
                 end: Instant::now() + self.duration,
                 counts: RefCell::default(),
                 downtimes: RefCell::default(),
+                gpus_with_xid: RefCell::default(),
                 stuck: Cell::new(0),
             };
             let pods = Pods::default();
@@ -92,8 +97,12 @@ impl Soak {
             };
             let (lost, excused) = pods.losses(&run.downtimes.borrow());
             println!("In {}: {:?}", humantime::format_duration(self.duration), run.counts.borrow());
-            println!("Pods that ran to their end: {}", pods.done.get());
-            println!("Pods lost: {lost}, and {excused} more while the kubelet or a killed agent was down");
+            let done = pods.done.borrow();
+            println!("Pods that ran to their end: {}, by resource {done:?}", done.values().sum::<usize>());
+            println!("Pods lost: {lost}");
+            println!(
+                "Besides those, while the kubelet or a killed agent was down, or a GPU failed: {excused}"
+            );
             println!("Devices with two owners, or changed under one: {}", pods.disturbed.borrow().len());
             println!("Nodes stuck: {}", run.stuck.get());
             println!("Anonymous memory after each sixth of the time, in KiB: {memory:?}");
@@ -138,7 +147,9 @@ impl Run<'_> {
             Ok(self.cluster.view_of(&name).await.ok().filter(&condition))
         };
         if poll(what, check).await.is_err() {
-            eprintln!("{name} is stuck on its way to {what}: {:#?}", self.cluster.view_of(&name).await);
+            let view =
+                self.cluster.view_of(&name).await.map(|view| (view.offer(), view.condition, view.health));
+            eprintln!("{name} is stuck on its way to {what}: {view:?}");
             self.stuck.set(self.stuck.get() + 1);
         }
     }
@@ -146,6 +157,10 @@ impl Run<'_> {
     async fn disturb_node(&self, node: u32, mut random: Rng) -> Result<()> {
         let mut desired = DesiredState::default();
         while Instant::now() < self.end {
+            let is_disk_full = random.u8(..10) == 0;
+            if is_disk_full {
+                self.fill_disk(node).await?;
+            }
             self.count(desired.change(&mut random), node);
             self.patch(node, json!({"labels": desired.labels()})).await?;
             // A fault comes in the middle of the change, or soon after.
@@ -155,73 +170,24 @@ impl Run<'_> {
                 1 => self.interrupt(node, Process::Kubelet).await?,
                 _ => {}
             }
-            let offer = desired.offer();
-            let is_reached = |view: &gpuwright_agent::NodeView| {
-                view.offer() == offer
-                    && [&view.condition, &view.health]
-                        .iter()
-                        .all(|condition| condition.as_ref().is_some_and(|condition| condition.ok))
-            };
-            self.expect(node, &offer, is_reached).await;
-            if random.u8(..10) == 0 && !desired.is_for_vms {
-                self.raise_xid(node, GpuIndex(random.u32(..2))).await?;
-                self.expect(node, &offer, is_reached).await;
+            if is_disk_full {
+                self.free_disk_after(node, Duration::from_secs(random.u64(2..15))).await?;
             }
-            sleep(Duration::from_millis(random.u64(..12_000))).await;
+            let target = format!("{desired:?}");
+            self.expect(node, &target, |view| desired.is_reached(view)).await;
+
+            let gpu = GpuIndex(random.u32(..2));
+            match random.u8(..10) {
+                _ if desired.is_for_vms => {}
+                0 => self.raise_xid(node, gpu).await?,
+                1 => self.hang_gpu(node, gpu).await?,
+                _ => {}
+            }
+            self.expect(node, &target, |view| desired.is_reached(view)).await;
+            let longest_rest_ms = if desired.is_dynamic() { 40_000 } else { 12_000 };
+            sleep(Duration::from_millis(random.u64(..longest_rest_ms))).await;
         }
         Ok(())
-    }
-
-    /// Kills the agent or restarts the kubelet, and waits until the agent is registered again.
-    async fn interrupt(&self, node: u32, process: Process) -> Result<()> {
-        let start = Instant::now();
-        let own = format!("-l app=gpuwright-agent --field-selector spec.nodeName=node-{node}");
-        if process == Process::Agent {
-            self.count("agents killed", node);
-            self.cluster.on_nth_node(node, "pkill -KILL -f '^/usr/bin/gpuwright agent'").await?;
-            // Or the kubelet would wait up to five minutes before it starts the next.
-            self.kubectl(&format!("-n gpuwright delete pods {own}")).await?;
-        } else {
-            self.count("kubelet restarts", node);
-            self.cluster.restart_nth_kubelet(node).await?;
-            self.kubectl(&format!("get --raw /api/v1/nodes/node-{node}/proxy/healthz")).await?;
-        }
-        let pod = self
-            .kubectl(&format!("-n gpuwright get pods {own} -o jsonpath={{.items[0].metadata.name}}"))
-            .await?;
-        self.kubectl(&format!("get --raw /api/v1/namespaces/gpuwright/pods/{pod}:9402/proxy/readyz")).await?;
-        self.downtimes.borrow_mut().push((node, start..=Instant::now()));
-        Ok(())
-    }
-
-    /// Raises Xid 79, and then clears the fault as an administrator would.
-    async fn raise_xid(&self, node: u32, gpu: GpuIndex) -> Result<()> {
-        self.count("Xids", node);
-        let uuid = simulator(self.cluster, node)?.with(|machine| {
-            machine.raise_xid(Xid { gpu, code: 79, instance: None });
-            machine.gpus[gpu.0 as usize].uuid.clone()
-        })?;
-        let says = |view: &gpuwright_agent::NodeView, text| {
-            view.health.as_ref().is_some_and(|health| health.message.contains(text))
-        };
-        self.expect(node, "the fault", |view| says(view, "Xid 79")).await;
-        self.patch(node, json!({"annotations": {gpuwright_api::CORDON_ANNOTATION: uuid}})).await?;
-        self.expect(node, "the cordon", |view| says(view, "cordoned")).await;
-        // A real repair would end the GPU's pods, which the soak counts.
-        simulator(self.cluster, node)?.with(|machine| machine.gpus[gpu.0 as usize].recovery_action = 0)?;
-        self.patch(node, json!({"annotations": {gpuwright_api::CORDON_ANNOTATION: null}})).await
-    }
-
-    async fn disturb_api_server(&self, mut random: Rng) -> Result<()> {
-        loop {
-            let next = Instant::now() + Duration::from_secs(random.u64(100..260));
-            if next > self.end {
-                return Ok(());
-            }
-            tokio::time::sleep_until(next).await;
-            self.count("API server restarts", "all");
-            self.cluster.restart_api_server().await?;
-        }
     }
 
     async fn watch_memory(&self, period: Duration) -> Result<BTreeMap<&'static str, Vec<u64>>> {

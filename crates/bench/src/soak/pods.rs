@@ -1,6 +1,6 @@
 //! The soak's pods. Each writes down its device while it runs, and an observer compares that with the machine.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::ops::RangeInclusive;
@@ -20,20 +20,31 @@ use tokio::time::{Instant, sleep};
 use super::desired::FOR_VMS;
 use super::{NODES, simulator};
 
-const RESOURCES: [&str; 7] =
-    ["gpu", "gpu.shared", "mig-1g.10gb", "mig-1g.10gb.shared", "mig-2g.20gb", "mig-3g.40gb", FOR_VMS];
+/// Only dynamic MIG gives `mig-1g.20gb` and `mig-4g.40gb`.
+const RESOURCES: [&str; 9] = [
+    "gpu",
+    "gpu.shared",
+    "mig-1g.10gb",
+    "mig-1g.10gb.shared",
+    "mig-1g.20gb",
+    "mig-2g.20gb",
+    "mig-3g.40gb",
+    "mig-4g.40gb",
+    FOR_VMS,
+];
 const PODS_FOR_EACH: usize = 3;
 
 #[derive(Default)]
 pub struct Pods {
-    pub done: Cell<usize>,
+    /// By resource, the pods that ran to their end.
+    pub done: RefCell<BTreeMap<String, usize>>,
     /// The pods whose device had a second owner, or was changed.
     pub disturbed: RefCell<BTreeSet<String>>,
     /// Each lost pod's node, and the time from when the pod was last seen unbound to when it was seen failed.
     lost: RefCell<Vec<(String, RangeInclusive<Instant>)>>,
 }
 
-fn pod(name: &str, resource: &str, seconds: u8) -> Result<Pod> {
+fn pod(name: &str, resource: &str, seconds: u8, tolerates_everything: bool) -> Result<Pod> {
     let script = format!(
         "id=$(env | sed -n 's/^PCI_RESOURCE_.*=//p'); trap 'rm /owners/{name}' EXIT; trap 'exit 1' TERM; \
          echo ${{id:-${{NVIDIA_VISIBLE_DEVICES:?}}}} {resource} >/owners/{name}; sleep {seconds} & wait"
@@ -43,10 +54,31 @@ fn pod(name: &str, resource: &str, seconds: u8) -> Result<Pod> {
         "resources": {"limits": {format!("nvidia.com/{resource}"): "1"}}, "volumeMounts": [{"name": "owners", "mountPath": "/owners"}],
     });
     let volume = json!({"name": "owners", "hostPath": {"path": "/owners", "type": "DirectoryOrCreate"}});
-    let spec = json!({"restartPolicy": "Never", "automountServiceAccountToken": false, "containers": [container], "volumes": [volume]});
+    let spec = json!({
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": false,
+        "tolerations": tolerates_everything.then(|| json!([{"operator": "Exists"}])),
+        "containers": [container],
+        "volumes": [volume],
+    });
     Ok(serde_json::from_value(
         json!({"metadata": {"name": name, "labels": {"resource": resource}}, "spec": spec}),
     )?)
+}
+
+async fn print_agents_log(cluster: &Cluster, node: &str) {
+    let number = node.trim_start_matches("node-").parse().unwrap_or_default();
+    let script = "tail -n 15 /var/log/containers/gpuwright-agent-*.log";
+    match cluster.on_nth_node(number, script).await {
+        Ok(log) => eprint!("{log}"),
+        Err(error) => eprintln!("{node}'s agent has no log: {error:#}"),
+    }
+}
+
+/// Healing evicts the pods of a faulty GPU.
+fn is_evicted(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.reason.as_deref() == Some("EvictionByEvictionAPI"))
 }
 
 /// What a pod or a VM could be using.
@@ -82,7 +114,10 @@ impl Pods {
                 }
                 let Some(since) = unbound.remove(&name) else { continue };
                 if phase(pod) == "Succeeded" {
-                    self.done.set(self.done.get() + 1);
+                    *self.done.borrow_mut().entry(pod.labels()["resource"].clone()).or_default() += 1;
+                    continue;
+                }
+                if is_evicted(pod) {
                     continue;
                 }
                 let status = pod.status.clone().unwrap_or_default();
@@ -92,14 +127,15 @@ impl Pods {
                     .flatten()
                     .find_map(|container| container.state?.terminated?.message);
                 tracing::warn!("{name} failed on {node}: {}", status.message.or(end).unwrap_or_default());
-                self.lost.borrow_mut().push((node, since..=Instant::now()));
+                self.lost.borrow_mut().push((node.clone(), since..=Instant::now()));
+                print_agents_log(cluster, &node).await;
             }
             for resource in RESOURCES {
                 if pods.iter().filter(|pod| pod.labels()["resource"] == resource).count() < PODS_FOR_EACH {
                     created += 1;
                     let name = format!("job-{created}");
                     unbound.insert(name.clone(), Instant::now());
-                    let pod = pod(&name, resource, random.u8(1..10))?;
+                    let pod = pod(&name, resource, random.u8(1..10), random.bool())?;
                     if let Err(error) = cluster.pods().create(&Default::default(), &pod).await {
                         tracing::debug!("{name} is replaced in the next round: {error}");
                     }

@@ -12,7 +12,7 @@ pub const OTHER_PLUGIN_FIX: &str = "remove the other device plugin from this nod
      registers again";
 pub const CDI_FIX: &str = "set enable_cdi = true for containerd and restart it, or set toolkit.enabled=true";
 pub const UPGRADE_FIX: &str = "use a gpuwright as new as the agent";
-pub const HEALTH_FIX: &str = "take the step named above; docs/health.md lists each fault";
+pub const HEALTH_FIX: &str = "take the step named above; docs/reference/health.md lists each fault";
 
 /// `None` for a reason that needs no fix. The words NODE and INDEX are replaced by the node's name and the GPU's index.
 pub fn fix_for(reason: Reason) -> Option<(Topic, &'static str)> {
@@ -29,7 +29,7 @@ pub fn fix_for(reason: Reason) -> Option<(Topic, &'static str)> {
         }
         Reason::WaitingForRival => (
             Topic::ConflictingComponents,
-            "remove NVIDIA's component from this node; docs/install.md has the steps for moving over",
+            "remove NVIDIA's component from this node; docs/guides/moving-from-nvidia.md has the steps for moving over",
         ),
         Reason::Cordoned => (Topic::Gpu, "run \"gpuwright uncordon NODE INDEX\""),
         Reason::InvalidCordon => {
@@ -94,7 +94,7 @@ pub fn fix_for(reason: Reason) -> Option<(Topic, &'static str)> {
         Reason::GpuBusy => (Topic::Gpu, "stop what has the GPU open, or list it in the clients file"),
         Reason::RebootRequired => (Topic::Gpu, "reboot the node, or set agent.reboot=true"),
         Reason::RebindFailed | Reason::PassthroughRefused => {
-            (Topic::Gpu, "read the kernel's log, and the requirements in docs/passthrough.md")
+            (Topic::Gpu, "read the kernel's log, and the requirements in docs/reference/layouts.md")
         }
         Reason::DriverError => {
             (Topic::Driver, "read the kernel's log for Xids, and run \"gpuwright selftest\" on the node")

@@ -20,6 +20,7 @@ mod gpu_metrics;
 mod hooks;
 mod host;
 mod in_image;
+mod manual;
 mod mig_parted;
 mod modules;
 mod mps;
@@ -34,6 +35,7 @@ mod replay;
 mod report;
 mod simulator;
 mod smi;
+mod stored;
 mod values;
 
 use std::fs;

@@ -1,14 +1,9 @@
-//! Captures, stored machines and the `sim` commands.
+//! Captures and the `sim` commands.
 
 use super::*;
 
-/// Written by the first release. These files stay as they are; a new format adds its own.
-fn stored(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored").join(name)
-}
-
 /// An inventory without what a capture leaves out.
-fn anonymous(mut inventory: Value) -> Value {
+pub fn anonymous(mut inventory: Value) -> Value {
     for gpu in inventory["gpus"].as_array_mut().unwrap() {
         gpu["uuid"] = Value::Null;
         gpu["processes"] = Value::Null;
@@ -68,19 +63,6 @@ fn a_profile_newer_than_nvidias_tools_is_usable() {
     host.config(&[on("all", "3g.40gb+gfx: 1, 3g.40gb+new: 1")]);
     host.on_nvml("mig apply -f config.yaml").ok();
     assert_eq!(host.layouts(), ["1 × 3g.40gb+gfx, 1 × 3g.40gb+new"]);
-}
-
-#[test]
-fn stored_files_of_format_1_load_without_loss() {
-    let host = Host::new(A100);
-    fs::copy(stored("machine-1.json"), host.path("sim/machine.json")).unwrap();
-    let file: Value = serde_json::from_str(&host.read("sim/machine.json")).unwrap();
-    assert_eq!(host.machine(|machine| serde_json::to_value(machine).unwrap()), file["machine"]);
-    fs::copy(stored("capture-1.json"), host.path("capture.json")).unwrap();
-    assert_eq!(
-        anonymous(host.on_nvml("inspect -o json --sim capture.json").json()),
-        anonymous(host.run("inspect -o json").json())
-    );
 }
 
 #[test]

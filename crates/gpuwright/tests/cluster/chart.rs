@@ -87,97 +87,6 @@ async fn agents_are_rolled_out(cluster: &Cluster, marker: &str) -> Result<()> {
     Ok(())
 }
 
-/// Checks what the admission policy refuses to a token like that of the agent's pod on the first node.
-async fn check_confinement(cluster: &Cluster) -> Result<()> {
-    let pod = cluster
-        .kubectl(
-            "-n gpuwright get pods -l app=gpuwright-agent --field-selector spec.nodeName=node-1 -o \
-             jsonpath={.items[0].metadata.name}",
-        )
-        .await?;
-    cluster
-        .sign_in("gpuwright", &format!("gpuwright-agent --bound-object-kind Pod --bound-object-name {pod}"))
-        .await?;
-    // kubectl reads before it patches.
-    cluster.kubectl("create clusterrole read-status --verb get --resource nodes/status").await?;
-    cluster
-        .kubectl(
-            "create clusterrolebinding read-status --clusterrole read-status --serviceaccount \
-             gpuwright:gpuwright-agent",
-        )
-        .await?;
-    let as_agent = async |line: &str| {
-        cluster.kubectl(&format!("--kubeconfig {} {line}", cluster.path("agent.kubeconfig").display())).await
-    };
-    let evict = async |name: &str| {
-        std::fs::write(
-            cluster.path("eviction"),
-            json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}).to_string(),
-        )?;
-        as_agent(&format!(
-            "create --raw /api/v1/namespaces/default/pods/{name}/eviction?dryRun=All -f {}",
-            cluster.path("eviction").display()
-        ))
-        .await
-    };
-    as_agent("label node node-1 --overwrite nvidia.com/gpu.count=9 --dry-run=server").await?;
-    // What it puts back on a Node that has registered again.
-    as_agent("label node node-1 gpuwright.dev/layout=a --dry-run=server").await?;
-    as_agent("annotate node node-1 gpuwright.dev/cordon=GPU-a --dry-run=server").await?;
-    let own_deletion = as_agent(&format!("-n gpuwright delete pod {pod} --dry-run=server")).await;
-    assert!(own_deletion.is_err_and(|refusal| refusal.to_string().contains("only DCGM's pods")));
-    evict("train").await?;
-    assert!(
-        evict("vm").await.is_err_and(|refusal| refusal.to_string().contains("only the pods of its own node"))
-    );
-    let many_classes: Vec<_> =
-        (0..49).map(|number| format!("gpuwright.dev/dra.mig-1g.{number}gb=true")).collect();
-    let many_classes = format!("label node node-1 {}", many_classes.join(" "));
-    let create_slice = |name: &str, pool: &str| {
-        let pool_spec = json!({"name": pool, "generation": 1, "resourceSliceCount": 1});
-        let spec = json!({"driver": "gpu.nvidia.com", "nodeName": "node-1", "pool": pool_spec});
-        let slice = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": name}, "spec": spec});
-        let path = cluster.path(&format!("{name}.{pool}"));
-        std::fs::write(&path, slice.to_string())?;
-        anyhow::Ok(format!("create --dry-run=server --validate=false -f {}", path.display()))
-    };
-    // Kubernetes 1.30 has no ResourceSlices.
-    if cluster.kubectl("get resourceslices").await.is_ok() {
-        as_agent(&create_slice("node-1-gpuwright-007", "node-1")?).await?;
-        for (name, pool) in [("node-2-gpuwright-000", "node-1"), ("node-1-gpuwright-007", "node-2")] {
-            let outcome = as_agent(&create_slice(name, pool)?).await;
-            assert!(outcome.is_err_and(|refusal| refusal.to_string().contains("own node's pool")));
-        }
-    }
-    for (line, cause) in [
-        (many_classes.as_str(), "at most 48 DeviceClasses"),
-        ("label node node-2 --overwrite nvidia.com/gpu.count=9", "only the Node that its pod runs on"),
-        ("label node node-1 node-role.kubernetes.io/control-plane=", "the label node-role"),
-        ("label node node-1 --overwrite nvidia.com/mig.config=other", "the label nvidia.com/mig.config"),
-        ("label node node-1 kubernetes.io/os-", "the label kubernetes.io/os"),
-        ("taint node node-1 other:NoSchedule", "add no taint"),
-        ("taint node node-1 gpuwright.dev/changing:NoSchedule", "add no taint"),
-        ("annotate node node-1 --overwrite gpuwright.dev/evict=true", "only labels, taints and the status"),
-        ("annotate node node-1 other=x", "only labels, taints and the status"),
-        (r#"patch node node-1 -p {"spec":{"unschedulable":true}}"#, "only labels, taints and the status"),
-        (
-            r#"patch node node-1 --subresource status -p {"status":{"allocatable":{"cpu":"99"}}}"#,
-            "only its own conditions",
-        ),
-        (
-            r#"patch node node-1 --subresource status -p {"status":{"conditions":[{"type":"Ready","status":"False"}]}}"#,
-            "only its own conditions",
-        ),
-    ] {
-        let outcome = as_agent(line).await;
-        assert!(
-            outcome.as_ref().is_err_and(|refusal| refusal.to_string().contains(cause)),
-            "{line}: {outcome:?}"
-        );
-    }
-    Ok(())
-}
-
 #[test]
 #[ignore = "needs the test cluster"]
 fn one_install_serves_containers_vms_and_mps_through_upgrades_and_uninstalls_without_a_trace() -> Result<()> {
@@ -242,7 +151,7 @@ fn one_install_serves_containers_vms_and_mps_through_upgrades_and_uninstalls_wit
             cluster.on_nth_node(2, "cd /run/nvidia/validations; ls; cat workload-type").await?,
             "vfio-pci-ready\nworkload-type\nvm-passthrough"
         );
-        check_confinement(cluster).await?;
+        super::admission::check_agents_token(cluster).await?;
 
         let machine = |node: &str| {
             gpuwright_sim::Simulator::in_folder(&cluster.path(node).join("var/lib/gpuwright/sim"), None)?

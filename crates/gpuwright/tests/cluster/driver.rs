@@ -15,11 +15,11 @@ use super::*;
 
 pub const VERSIONS: [&str; 2] = ["580.126.16", "595.91.07"];
 const MIG_RESOURCE: &str = "nvidia.com/mig-1g.24gb";
-const DRIVER_PODS: &str = "-n gpuwright -l app=nvidia-driver-daemonset";
+pub const DRIVER_PODS: &str = "-n gpuwright -l app=nvidia-driver-daemonset";
 const LASTING_PODS: &str = "-n gpuwright -l gpuwright.dev/lasting";
 
 /// The values of a user on RKE2, and a probe that does not wait a minute for a build.
-fn rke2_values() -> Value {
+pub fn rke2_values() -> Value {
     let env = |pairs: &[(&str, &str)]| {
         pairs.iter().map(|(name, value)| json!({"name": name, "value": value})).collect::<Value>()
     };
@@ -56,7 +56,7 @@ pub async fn load_images(cluster: &Cluster, drivers: &[String]) -> Result<()> {
     Ok(())
 }
 
-async fn run_mig_pods(cluster: &Cluster, replicas: u32) -> Result<()> {
+pub async fn run_mig_pods(cluster: &Cluster, replicas: u32) -> Result<()> {
     // The stand-in for the driver manager knows a pod that uses the driver by this variable.
     let script = "trap exit TERM; NVIDIA_VISIBLE_DEVICES=MIG sleep inf & wait";
     let container = json!({
@@ -81,46 +81,6 @@ pub async fn has_driver(cluster: &Cluster, node: &str, version: &str) -> Result<
             && node.label(UPGRADE_STATE_LABEL) == Some("upgrade-done")
     };
     cluster.wait_for_node(node, version, is_done).await?;
-    Ok(())
-}
-
-/// Checks what the admission policy refuses to the tokens of the first node's driver pod and of the operator.
-async fn check_tokens(cluster: &Cluster) -> Result<()> {
-    cluster.add_nodes(["other".to_owned()], &json!({"metadata": {}})).await?;
-    let pod =
-        cluster.kubectl(&format!("get pods {DRIVER_PODS} -o jsonpath={{.items[0].metadata.name}}")).await?;
-    cluster.kubectl("create clusterrole read-nodes --verb get --resource nodes").await?;
-    cluster
-        .kubectl(
-            "create clusterrolebinding read-nodes --clusterrole read-nodes --group system:serviceaccounts",
-        )
-        .await?;
-    let driver = format!("gpuwright-driver --bound-object-kind Pod --bound-object-name {pod}");
-    let cordon = |node: &str| format!(r#"patch node {node} -p {{"spec":{{"unschedulable":true}}}}"#);
-    for (account, line, refusal) in [
-        (driver.as_str(), "label node node-1 --overwrite nvidia.com/gpu.deploy.dcgm=paused", None),
-        (&driver, &cordon("node-1"), None),
-        (&driver, &cordon("other"), Some("only the Node that it runs on")),
-        (&driver, "label node node-1 node-role.kubernetes.io/control-plane=", Some("only its own labels")),
-        (&driver, "taint node node-1 other:NoExecute", Some("only its own labels and annotations")),
-        ("gpuwright-operator", &cordon("other"), None),
-        (
-            "gpuwright-operator",
-            "label node other node-role.kubernetes.io/control-plane=",
-            Some("only its own labels"),
-        ),
-    ] {
-        cluster.sign_in("gpuwright", account).await?;
-        let kubeconfig = cluster.path("agent.kubeconfig");
-        let outcome =
-            cluster.kubectl(&format!("--kubeconfig {} {line} --dry-run=server", kubeconfig.display())).await;
-        match (outcome, refusal) {
-            (Ok(_), None) => {}
-            (Err(error), Some(cause)) if error.to_string().contains(cause) => {}
-            (outcome, _) => panic!("{account}: {line}: {outcome:?}"),
-        }
-    }
-    cluster.kubectl("delete node other").await?;
     Ok(())
 }
 
@@ -269,7 +229,7 @@ fn a_driver_pod_restarts_under_running_pods_and_outlasts_the_chart_until_cleanup
         offers(cluster, "node-1", "mig-1g.24gb=4").await?;
         assert_ne!(containers(cluster, DRIVER_PODS).await?, driver);
 
-        check_tokens(cluster).await?;
+        super::admission::check_driver_and_operator_tokens(cluster).await?;
 
         // Turning the driver off takes it from no pod.
         let lasting = containers(cluster, LASTING_PODS).await?;

@@ -2,6 +2,7 @@
 //! `cargo xtask test` installs.
 #![cfg(test)]
 
+mod admission;
 mod agent;
 mod chart;
 mod day_to_day;
@@ -16,6 +17,7 @@ mod gpu_layouts;
 mod gpu_metrics;
 mod guest;
 mod healing;
+mod manual;
 mod mig_manager;
 mod monitoring;
 mod operands;
@@ -24,6 +26,7 @@ mod plugin;
 mod pools;
 mod runtime;
 mod simulation;
+mod upgrade;
 mod values;
 
 use std::path::Path;

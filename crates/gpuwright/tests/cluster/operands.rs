@@ -267,7 +267,7 @@ fn leaves(path: String, value: &Value, volumes: &Value, all: &mut BTreeMap<Strin
     }
 }
 
-/// Parts of the paths at which we differ on purpose. docs/driver.md says why.
+/// Parts of the paths at which we differ on purpose. docs/reference/driver.md says why.
 const DELIBERATE: [&str; 21] = [
     "initContainers[gpuwright-",
     "-validation]",

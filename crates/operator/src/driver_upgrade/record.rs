@@ -138,3 +138,15 @@ impl UpgradeRecord {
         Some(patch.build())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_annotation_of_the_first_release_opens_whole() {
+        let stored = include_str!("../../tests/released/upgrade-annotation.json");
+        let progress: Progress = serde_json::from_str(stored).unwrap();
+        assert_eq!(json!(progress).to_string(), stored);
+    }
+}

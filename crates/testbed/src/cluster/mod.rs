@@ -5,6 +5,7 @@ mod logs;
 mod node;
 pub mod operator;
 mod programs;
+mod shell;
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -106,6 +107,16 @@ impl Cluster {
         test: impl AsyncFnOnce(&Self) -> Result<T> + Send,
     ) -> Result<T> {
         Self::up(program, nodes, gpus, "", test)
+    }
+
+    /// Like [`with_nodes`](Self::with_nodes), with these feature gates on.
+    pub fn with_gated_nodes<T: Send>(
+        program: &Path,
+        nodes: u32,
+        gates: &str,
+        test: impl AsyncFnOnce(&Self) -> Result<T> + Send,
+    ) -> Result<T> {
+        Self::up(program, nodes, "t4", gates, test)
     }
 
     /// Starts a cluster, and runs `test` on a thread inside its network, which has no route out.

@@ -34,14 +34,19 @@ pub fn on_host_driver(mut spec: Value) -> Value {
 impl Cluster {
     /// Packs the program under test as `cargo xtask image` does, and loads it into every node.
     pub async fn load_image(&self, library: &Path) -> Result<()> {
-        let [program, simulated, archive] = ["program", "library", "image.tar"].map(|name| self.path(name));
-        for (from, to) in [(self.program.as_path(), &program), (library, &simulated)] {
+        self.load_image_of(&self.program, library, IMAGE).await
+    }
+
+    /// Like [`load_image`](Self::load_image), for any build of the program.
+    pub async fn load_image_of(&self, program: &Path, library: &Path, name: &str) -> Result<()> {
+        let [stripped, simulated, archive] = ["program", "library", "image.tar"].map(|name| self.path(name));
+        for (from, to) in [(program, &stripped), (library, &simulated)] {
             ensure!(Command::new("strip").arg(from).arg("-o").arg(to).status()?.success());
         }
         xtask::image::write(
-            &xtask::image::files(&program, &simulated)?,
+            &xtask::image::files(&stripped, &simulated)?,
             "/usr/bin/gpuwright",
-            IMAGE,
+            name,
             &archive,
         )?;
         self.run(&["import", &archive.to_string_lossy()], "").await.map(drop)

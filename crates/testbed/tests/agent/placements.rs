@@ -111,6 +111,6 @@ fn our_order_refuses_fewer_large_requests_than_the_order_of_names() {
         slice["devices"].as_array_mut().unwrap().sort_by_key(|device| device["name"].to_string());
     }
     let both = |gpus: usize, stay| [&by_name, &ours].map(|slices| refused_percent(&slices[..gpus], stay));
-    // `docs/dra.md` shows these.
+    // `docs/reference/mig-on-demand.md` shows these.
     assert_eq!([both(1, 2), both(2, 5)], [[45, 30], [36, 26]]);
 }

@@ -190,7 +190,7 @@ fn gke_gets_a_quota_openshift_its_constraints_and_kai_what_it_reads() {
 #[test]
 #[ignore = "needs the test cluster"]
 fn each_platforms_values_render_pass_a_strict_check_and_are_in_the_manual() {
-    let page = fs::read_to_string(repository().join("docs/platforms.md")).unwrap();
+    let page = fs::read_to_string(repository().join("docs/guides/installing.md")).unwrap();
     for file in fs::read_dir(repository().join("examples/platforms")).unwrap() {
         let path = file.unwrap().path();
         let values = fs::read_to_string(&path).unwrap();

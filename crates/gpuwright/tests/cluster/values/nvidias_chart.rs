@@ -39,7 +39,7 @@ fn operands(spec: &Value) -> Vec<Value> {
         .collect()
 }
 
-/// NVIDIA's policy without the differences that docs/values.md lists.
+/// NVIDIA's policy without the differences that docs/reference/differences.md lists.
 fn without_known_differences(value: &mut Value) {
     let Value::Object(fields) = value else { return };
     if let Some(Value::Object(validator)) = fields.get_mut("validator") {
