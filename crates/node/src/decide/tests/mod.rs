@@ -1,6 +1,7 @@
 //! Tables of what is observed and what is decided. No agent and no cluster runs here.
 
 mod defaults;
+mod holders;
 mod reports;
 mod rollouts;
 mod selectors;
