@@ -368,7 +368,12 @@ async fn allocate(world: &Shared, pod: &str, resource: ResourceName) -> Result<(
     };
     let free = world.peek(|state| {
         state.forget_ended_pods();
-        state.kubelet.unallocated(&resource)
+        let mut free = state.kubelet.unallocated(&resource);
+        if world.setup.kubelet_loses_reservations {
+            let last = state.kubelet.allocations.last().filter(|held| held.resource == resource);
+            free.extend(last.map(|held| held.device.clone()));
+        }
+        free
     });
     let fallback = free.first().ok_or("no healthy device is free")?;
     let preferred = world.peek(plugin)?.prefer(&resource, &free, &[], 1);

@@ -74,6 +74,8 @@ pub struct Setup {
     pub status_write_time: Duration,
     /// As in Kubernetes 1.30, the kubelet never forgets the devices of the pod that it admitted last.
     pub kubelet_keeps_last_pod: bool,
+    /// The kubelet takes the device that it gave out last for free, as after a listing in the middle of an `Allocate`.
+    pub kubelet_loses_reservations: bool,
     pub samples_gpus: bool,
     pub injected_bug: Option<InjectedBug>,
 }
@@ -91,6 +93,7 @@ impl Setup {
             status_period: Duration::from_secs(10),
             status_write_time: Duration::ZERO,
             kubelet_keeps_last_pod: false,
+            kubelet_loses_reservations: false,
             samples_gpus: false,
             injected_bug: None,
         }

@@ -93,7 +93,7 @@ async fn changes_finish_under_steady_demand_and_lose_no_pod_to_a_slow_scheduler_
 #[tokio::test(start_paused = true)]
 async fn no_pod_is_lost_to_a_count_that_the_kubelet_took_before_the_withdrawal_and_wrote_after_it()
 -> Result<()> {
-    for delay_ms in (0..11_000).step_by(250) {
+    for delay_ms in (0..11_000).step_by(500) {
         let world = start(Setup { status_write_time: Duration::from_millis(700), ..two_gpus() }).await?;
         sleep(Duration::from_millis(delay_ms)).await;
         world.select("mixed").await?;

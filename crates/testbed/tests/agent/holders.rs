@@ -123,3 +123,22 @@ async fn eviction_is_opt_in_spares_pods_that_fit_and_respects_budgets() -> Resul
     assert_eq!(count_pods(&world, PodState::Running), 2);
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_device_that_the_kubelet_has_lost_track_of_gets_no_second_pod() -> Result<()> {
+    for (config, resource, pods) in [("all-disabled", GPU, 3), ("all-1g.10gb", SMALL, 21)] {
+        let world =
+            World::started(Setup { kubelet_loses_reservations: true, ..Setup::new("h100-sxm-80gb:3") })?;
+        world.reach(config).await?;
+        let mut devices = std::collections::BTreeSet::new();
+        for number in 0..pods {
+            let name = format!("pod-{number}");
+            world.create_pod(&name, resource).await?;
+            devices.insert(world.device_of(&name).await?);
+        }
+        assert_eq!(devices.len(), pods);
+        world.check_promises()?;
+        world.kill_agent();
+    }
+    Ok(())
+}

@@ -1,6 +1,8 @@
 //! The ledger's answers to the kubelet's two questions about a pod.
 
-use std::collections::HashSet;
+use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -10,7 +12,7 @@ use gpuwright_planner::{AllocateConfig, AllocationRequest, VfioDevices, preferre
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::{Ledger, ListState};
+use super::{Ledger, ListState, Resource};
 
 /// Has the last word on what a container gets. It must never block.
 pub(crate) trait AllocateHook: Send + Sync {
@@ -48,6 +50,29 @@ impl Answers {
     }
 }
 
+impl Resource {
+    /// The devices that the kubelet calls available, without those that we know as taken, as far as `size` allows.
+    ///
+    /// A kubelet that is asked for its pods' devices in the middle of an `Allocate` can forget that device, and offer it
+    /// for the next pod too. A device also seems taken for a moment after its pod has ended, so the oldest grants stay.
+    fn surely_free<'a>(
+        &self,
+        available: &'a [DeviceId],
+        required: &[DeviceId],
+        size: usize,
+    ) -> Cow<'a, [DeviceId]> {
+        let taken: HashMap<_, _> = self.entries.iter().filter(|(_, entry)| entry.is_taken()).collect();
+        let mut doubtful: Vec<_> =
+            available.iter().filter(|id| taken.contains_key(id) && !required.contains(id)).collect();
+        doubtful.sort_by_key(|id| Reverse(taken.get(id).and_then(|entry| entry.last_granted_at)));
+        let avoided: HashSet<_> = doubtful.into_iter().take(available.len().saturating_sub(size)).collect();
+        if avoided.is_empty() {
+            return Cow::Borrowed(available);
+        }
+        available.iter().filter(|id| !avoided.contains(id)).cloned().collect()
+    }
+}
+
 impl Ledger {
     pub fn answer_with(&mut self, lists: &DeviceLists, hook: Option<Arc<dyn AllocateHook>>) {
         self.answers.config = lists.allocate_config.clone();
@@ -63,11 +88,11 @@ impl Ledger {
         required: &[DeviceId],
         size: usize,
     ) -> Vec<DeviceId> {
-        if let Some(chosen) = self.answers.vfio.prefer(resource, available, required, size) {
+        let Some(own) = self.resources.get(resource) else { return Vec::new() };
+        let available = own.surely_free(available, required, size);
+        if let Some(chosen) = self.answers.vfio.prefer(resource, &available, required, size) {
             return chosen;
         }
-        let Some(own) = self.resources.get(resource) else { return Vec::new() };
-        // For its own resource the request itself is the most recent source.
         let free: HashSet<_> = available.iter().collect();
         let (free, given): (Vec<_>, Vec<_>) =
             own.entries.values().partition(|entry| free.contains(&entry.device.id));
@@ -122,6 +147,7 @@ impl Ledger {
                 was_withdrawn |= entry.state == ListState::Withdrawn;
                 entry.state = ListState::Healthy;
                 entry.granted_at = Some(Instant::now());
+                entry.last_granted_at = entry.granted_at;
             }
         }
         if was_withdrawn {

@@ -42,6 +42,8 @@ struct Entry {
     is_allocated: bool,
     /// When `Allocate` last gave it out, until the kubelet names the pod.
     granted_at: Option<Instant>,
+    /// When `Allocate` last gave it out.
+    last_granted_at: Option<Instant>,
 }
 
 impl Entry {
@@ -216,6 +218,7 @@ impl Ledger {
                         state: ListState::Healthy,
                         is_allocated,
                         granted_at: None,
+                        last_granted_at: None,
                     };
                     resource.entries.insert(device.id.clone(), entry);
                 }
@@ -362,7 +365,10 @@ mod tests {
     fn follow(ledger: &mut Ledger, devices: &str, allocated: &str) {
         let device = |letter: char| OfferedDevice {
             withheld: letter.is_uppercase().then_some(Withheld::Repartition),
-            ..OfferedDevice::whole(id(&letter.to_lowercase().to_string()), GpuIndex(0))
+            ..OfferedDevice::whole(
+                id(&letter.to_lowercase().to_string()),
+                GpuIndex(letter.to_digit(36).unwrap()),
+            )
         };
         let offer = Offer {
             resources: [(ResourceName::gpu(), devices.chars().map(device).collect())].into(),
@@ -402,6 +408,25 @@ mod tests {
         );
         assert_eq!(listed(&ledger), "a, b");
         assert!(!ledger.seal(&[id("b")]));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn of_devices_that_seem_taken_the_one_that_was_given_out_first_is_preferred() {
+        let mut ledger = Ledger::default();
+        follow(&mut ledger, "abc", "");
+        for name in ["b", "a"] {
+            ledger.allocate(&ResourceName::gpu(), &[id(name)]).unwrap();
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        let all = ["a", "b", "c"].map(id);
+        let prefer = |available, required, size| {
+            let chosen = ledger.prefer(&ResourceName::gpu(), available, required, size);
+            join(BTreeSet::from_iter(chosen))
+        };
+        assert_eq!(prefer(&all, &[], 1), "c");
+        assert_eq!(prefer(&all, &[], 2), "b, c");
+        assert_eq!(prefer(&all[..2], &[], 1), "b");
+        assert_eq!(prefer(&all, &all[..1], 2), "a, c", "an init container's device is used again");
     }
 
     #[test]
