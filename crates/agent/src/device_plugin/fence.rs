@@ -102,7 +102,7 @@ impl CountHistory {
 /// The last time that the API server could not be reached.
 ///
 /// The scheduler's watches come back later than ours, the more so the longer they have backed off. Until then it binds
-/// pods by an old view of the Node, and sees no fence.
+/// pods by an old view of the Node, and sees no fence. Even after a quick restart of the API server, that can take 15 s.
 #[derive(Default)]
 pub(crate) struct Outage(Option<(Instant, Instant)>);
 
@@ -117,7 +117,7 @@ impl Outage {
     }
 
     pub fn may_blind_scheduler(&self) -> bool {
-        let lag = |length: Duration| (length * 8).clamp(Duration::from_secs(3), Duration::from_secs(60));
+        let lag = |length: Duration| (length * 8).clamp(Duration::from_secs(30), Duration::from_secs(60));
         self.0.is_some_and(|(since, until)| until.elapsed() < lag(until - since))
     }
 }
@@ -174,7 +174,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_scheduler_is_doubted_for_longer_after_a_longer_outage_and_each_counts_alone() {
         let mut outage = Outage::default();
-        for (length, doubt) in [(4, 32), (0, 3), (100, 60)] {
+        for (length, doubt) in [(4, 32), (0, 30), (2, 30), (100, 60)] {
             assert!(!outage.may_blind_scheduler());
             outage.note_failure();
             for _ in 0..length {
