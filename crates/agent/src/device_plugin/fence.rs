@@ -101,24 +101,20 @@ impl CountHistory {
 
 /// The last time that the API server could not be reached.
 ///
-/// The scheduler's watches come back later than ours, the more so the longer they have backed off. Until then it binds
-/// pods by an old view of the Node, and sees no fence. Even after a quick restart of the API server, that can take 15 s.
+/// The scheduler's watches come back later than ours. Until then it binds pods by an old view of the Node, and sees no fence.
 #[derive(Default)]
-pub(crate) struct Outage(Option<(Instant, Instant)>);
+pub(crate) struct Outage(Option<Instant>);
 
 impl Outage {
+    /// The longest pause of the scheduler's watches. A short outage can cause it too, if it follows another.
+    const SCHEDULER_BACKOFF: Duration = Duration::from_secs(60);
+
     pub fn note_failure(&mut self) {
-        let now = Instant::now();
-        let since = match self.0 {
-            Some((since, _)) if self.may_blind_scheduler() => since,
-            _ => now,
-        };
-        self.0 = Some((since, now));
+        self.0 = Some(Instant::now());
     }
 
     pub fn may_blind_scheduler(&self) -> bool {
-        let lag = |length: Duration| (length * 8).clamp(Duration::from_secs(30), Duration::from_secs(60));
-        self.0.is_some_and(|(since, until)| until.elapsed() < lag(until - since))
+        self.0.is_some_and(|failure| failure.elapsed() < Self::SCHEDULER_BACKOFF)
     }
 }
 
@@ -172,16 +168,16 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_scheduler_is_doubted_for_longer_after_a_longer_outage_and_each_counts_alone() {
+    async fn the_scheduler_is_doubted_for_a_minute_after_an_outage_of_any_length() {
         let mut outage = Outage::default();
-        for (length, doubt) in [(4, 32), (0, 30), (2, 30), (100, 60)] {
+        for length in [0, 2, 100] {
             assert!(!outage.may_blind_scheduler());
             outage.note_failure();
             for _ in 0..length {
                 sleep(Duration::from_secs(1)).await;
                 outage.note_failure();
             }
-            sleep(Duration::from_secs(doubt - 1)).await;
+            sleep(Duration::from_secs(59)).await;
             assert!(outage.may_blind_scheduler(), "after {length} s");
             sleep(Duration::from_secs(1)).await;
         }

@@ -26,7 +26,7 @@ const SHORTEST_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum FenceError {
-    #[error("the API server has been away, and the scheduler is given up to a minute to catch up")]
+    #[error("the API server has been away, and the scheduler is given a minute to catch up")]
     SchedulerMayLag,
     #[error("pod {0} is bound to this node, and the kubelet has not admitted it")]
     PodNotAdmitted(PodName),

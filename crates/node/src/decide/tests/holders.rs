@@ -177,3 +177,15 @@ fn no_pod_is_evicted_for_a_step_that_could_not_be_recorded() {
         assert_eq!(evicted(&case.step()), pods, "{entries}");
     }
 }
+
+#[test]
+fn only_a_reset_request_allows_evictions_for_a_reset() {
+    for (request, annotation, pods) in [("wait", Some(true), ""), ("evict", None, "train")] {
+        let mut case = Case::with_layout(WHOLE);
+        case.run_pod("train");
+        case.node().evict = annotation;
+        case.remember_gpu();
+        case.node().resets.insert("0".to_owned(), request.to_owned());
+        assert_eq!(evicted(&case.step()), pods, "{request}");
+    }
+}

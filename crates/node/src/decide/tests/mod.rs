@@ -5,6 +5,7 @@ mod holders;
 mod reports;
 mod rollouts;
 mod selectors;
+mod withholding;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -95,12 +96,15 @@ impl Case {
         self.layout_object().has_rollouts = true;
     }
 
+    /// The agent remembers each GPU that it has read.
+    fn remember_gpu(&mut self) {
+        let gpu = &self.machine.gpus[0];
+        self.observed.gpus.known.insert(GpuIndex(0), (gpu.uuid.clone(), gpu.pci_address.clone()));
+    }
+
     fn cordon(&mut self) {
+        self.remember_gpu();
         let uuid = self.machine.gpus[0].uuid.to_string();
-        self.observed.gpus.known.insert(
-            GpuIndex(0),
-            (self.machine.gpus[0].uuid.clone(), self.machine.gpus[0].pci_address.clone()),
-        );
         self.node().cordon.insert(uuid);
     }
 
