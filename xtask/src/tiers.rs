@@ -1,4 +1,4 @@
-//! The slower tiers of `cargo xtask test --full`: the upgrade, the guides, other versions of the cluster's programs, and a QEMU guest.
+//! The slower tiers of `cargo xtask test --full`: more histories, the upgrade, the guides, other versions of the cluster's programs, and a QEMU guest.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -40,6 +40,8 @@ const KUBERNETES_TESTS: [&str; 7] = [
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Tier {
+    /// A second thousand seeded histories
+    Histories,
     /// Upgrade from the previous release, and roll back
     Upgrade,
     /// Run the commands of the guides as they are printed
@@ -60,6 +62,7 @@ impl Tier {
 
     fn name(self) -> &'static str {
         match self {
+            Self::Histories => "histories",
             Self::Upgrade => "upgrade",
             Self::Guides => "guides",
             Self::Containerd2 => "containerd-2",
@@ -77,6 +80,9 @@ pub fn run_tiers(tools: &Tools, tiers: &[Tier], cargo: impl Fn(&str) -> Result<C
     for &tier in tiers {
         let started = Instant::now();
         let outcome = match tier {
+            Tier::Histories => {
+                run(&mut cargo("test --workspace --locked --test agent -- --ignored histories::")?)
+            }
             Tier::Upgrade => run_upgrade(tools, &tests),
             Tier::Guides => follow_guides(tools, &tests),
             Tier::Containerd2 => run_on(tools, ClusterVersions::Containerd2, &tests, &CONTAINERD_TESTS),

@@ -15,6 +15,7 @@ fn the_first_thousand_histories_keep_every_promise_and_converge() {
 }
 
 #[test]
+#[ignore = "takes minutes; `cargo xtask test --full` runs it"]
 fn the_second_thousand_histories_keep_every_promise_and_converge() {
     play_all(1000..2000);
 }
