@@ -55,6 +55,7 @@ impl Resource {
     ///
     /// A kubelet that is asked for its pods' devices in the middle of an `Allocate` can forget that device, and offer it
     /// for the next pod too. A device also seems taken for a moment after its pod has ended, so the oldest grants stay.
+    /// No pod is sent to a withheld device in its place, or steady demand would keep a change from ever happening.
     fn surely_free<'a>(
         &self,
         available: &'a [DeviceId],
@@ -65,10 +66,14 @@ impl Resource {
         let mut doubtful: Vec<_> =
             available.iter().filter(|id| taken.contains_key(id) && !required.contains(id)).collect();
         doubtful.sort_by_key(|id| Reverse(taken.get(id).and_then(|entry| entry.last_granted_at)));
-        let avoided: HashSet<_> = doubtful.into_iter().take(available.len().saturating_sub(size)).collect();
-        if avoided.is_empty() {
+        if doubtful.is_empty() {
             return Cow::Borrowed(available);
         }
+        let is_kept = |id: &&DeviceId| self.entries.get(id).is_some_and(|entry| !entry.device.is_withheld());
+        let spare = available.iter().filter(is_kept).count().saturating_sub(size);
+        let (kept, withheld): (Vec<_>, Vec<_>) = doubtful.into_iter().partition(is_kept);
+        let avoidable = kept.into_iter().take(spare).chain(withheld);
+        let avoided: HashSet<_> = avoidable.take(available.len().saturating_sub(size)).collect();
         available.iter().filter(|id| !avoided.contains(id)).cloned().collect()
     }
 }

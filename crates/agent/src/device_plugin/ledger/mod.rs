@@ -430,6 +430,14 @@ mod tests {
     }
 
     #[test]
+    fn a_device_that_seems_taken_is_preferred_to_one_that_is_withheld() {
+        let mut ledger = Ledger::default();
+        follow(&mut ledger, "ab", "");
+        follow(&mut ledger, "aB", "a");
+        assert_eq!(ledger.prefer(&ResourceName::gpu(), &[id("a"), id("b")], &[], 1), [id("a")]);
+    }
+
+    #[test]
     fn a_sealed_device_is_refused_and_so_is_the_rest_of_that_request() {
         let mut ledger = withdrawn();
         assert!(ledger.seal(&[id("b")]));
