@@ -57,8 +57,8 @@ pub enum Tier {
 }
 
 impl Tier {
-    pub const ALL: [Self; 5] =
-        [Self::Upgrade, Self::Guides, Self::Containerd2, Self::Kubernetes130, Self::Guest];
+    pub const ALL: [Self; 6] =
+        [Self::Histories, Self::Upgrade, Self::Guides, Self::Containerd2, Self::Kubernetes130, Self::Guest];
 
     fn name(self) -> &'static str {
         match self {
