@@ -7,6 +7,7 @@ use std::{fs, io};
 use gpuwright_kubelet::Kubelet;
 use gpuwright_machine::{FileError, Pci, ValidationError, Validator};
 
+use crate::kubernetes::OUTAGE_FILE;
 use crate::{FileStore, UninstallError, restore_cards};
 
 pub struct HostCleanup {
@@ -70,6 +71,7 @@ impl HostCleanup {
             fs::remove_dir_all(&pool).map_err(FileError::of("remove", &pool))?;
         }
         let mut files = own_cdi_specs(&self.cdi_dir).map_err(FileError::of("list", &self.cdi_dir))?;
+        files.extend(Some(self.state_dir.join(OUTAGE_FILE)).filter(|path| path.exists()));
         // The state goes last, so that a run that fails can be repeated.
         files.push(self.state_file());
         for path in files {

@@ -99,29 +99,8 @@ impl CountHistory {
     }
 }
 
-/// The last time that the API server could not be reached.
-///
-/// The scheduler's watches come back later than ours. Until then it binds pods by an old view of the Node, and sees no fence.
-#[derive(Default)]
-pub(crate) struct Outage(Option<Instant>);
-
-impl Outage {
-    /// The longest pause of the scheduler's watches. A short outage can cause it too, if it follows another.
-    const SCHEDULER_BACKOFF: Duration = Duration::from_secs(60);
-
-    pub fn note_failure(&mut self) {
-        self.0 = Some(Instant::now());
-    }
-
-    pub fn may_blind_scheduler(&self) -> bool {
-        self.0.is_some_and(|failure| failure.elapsed() < Self::SCHEDULER_BACKOFF)
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use tokio::time::sleep;
-
     use super::*;
 
     /// The time of the withdrawal from seven devices to four, after the Node has had these counts at these times.
@@ -165,22 +144,5 @@ mod tests {
             history.observe(count, 4, at(ms));
         }
         assert_eq!(history.withdrawal_time(4, Demand::Unbound), Some(at(5910)));
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn the_scheduler_is_doubted_for_a_minute_after_an_outage_of_any_length() {
-        let mut outage = Outage::default();
-        for length in [0, 2, 100] {
-            assert!(!outage.may_blind_scheduler());
-            outage.note_failure();
-            for _ in 0..length {
-                sleep(Duration::from_secs(1)).await;
-                outage.note_failure();
-            }
-            sleep(Duration::from_secs(59)).await;
-            assert!(outage.may_blind_scheduler(), "after {length} s");
-            sleep(Duration::from_secs(1)).await;
-        }
-        assert!(!outage.may_blind_scheduler());
     }
 }

@@ -18,7 +18,6 @@ use gpuwright_model::{DeviceId, Holds, PodName, ResourceName};
 use gpuwright_node::{Decision, DeviceLists, KubeletStatus, PluginMode, Publish};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-pub(crate) use self::fence::Outage;
 use self::fence::SCHEDULER_LAG;
 pub(crate) use self::ledger::{AllocateHook, DeviceCounts};
 pub(crate) use self::registration::Acknowledgement;

@@ -6,6 +6,7 @@ mod gpu_node;
 mod layout_selectors;
 mod layouts;
 mod leases;
+mod outage;
 mod policy;
 mod slices;
 mod store;
@@ -33,6 +34,7 @@ use tokio::task::JoinSet;
 
 pub use features::NodeFeatures;
 pub use leases::RebootSlots;
+pub(crate) use outage::OUTAGE_FILE;
 pub use store::NodeStore;
 pub use views::{node as node_view, pod as pod_view};
 use watches::NodeCache;
@@ -106,6 +108,11 @@ impl Kubernetes {
             common,
             gpu_node: Mutex::default(),
         }
+    }
+
+    /// Lets an agent that is restarted just after an outage of the API server know of it.
+    pub fn remember_outages_in(&self, state_folder: &Path) {
+        lock(&self.node.outage).remember_in(state_folder);
     }
 
     pub fn feed_node(&self, node: Node, is_from_a_list: bool) {

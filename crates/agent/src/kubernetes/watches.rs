@@ -10,8 +10,8 @@ use kube::runtime::watcher::{Error, Event};
 use kube::{Api, ResourceExt};
 use tokio::sync::watch;
 
+use super::outage::Outage;
 use super::views;
-use crate::device_plugin::Outage;
 use crate::{NodeView, PodView, lock, send_if_changed};
 
 /// The newest Node seen, whether in the watch or in the answer to a write.
@@ -19,7 +19,7 @@ use crate::{NodeView, PodView, lock, send_if_changed};
 pub(super) struct NodeCache {
     view: watch::Sender<Option<NodeView>>,
     latest: Mutex<Latest>,
-    pub outage: Mutex<Outage>,
+    pub(super) outage: Mutex<Outage>,
 }
 
 #[derive(Default)]

@@ -125,6 +125,9 @@ impl Wiring {
         simulation: Option<Arc<dyn Simulation>>,
         shutdown: impl Future<Output = ()>,
     ) {
+        if let Some(folder) = self.state_folder(&hardware) {
+            self.cluster.remember_outages_in(&folder);
+        }
         let settings = self.settings(&hardware);
         gpuwright_agent::run(self.ports(hardware, simulation), settings, shutdown).await;
     }
@@ -168,12 +171,17 @@ impl Wiring {
         if mount.is_dir() { mount.clone() } else { "/".into() }
     }
 
-    fn store(&self, hardware: &Hardware) -> Arc<dyn Store> {
+    /// `None` for a simulated machine that does not outlast the process.
+    fn state_folder(&self, hardware: &Hardware) -> Option<PathBuf> {
         let default_dir = match &hardware.simulator {
             Some(simulator) => simulator.folder().map(|folder| folder.join("agent")),
             None => Some("/var/lib/gpuwright".into()),
         };
-        match self.args.state_dir.clone().or(default_dir) {
+        self.args.state_dir.clone().or(default_dir)
+    }
+
+    fn store(&self, hardware: &Hardware) -> Arc<dyn Store> {
+        match self.state_folder(hardware) {
             Some(folder) => Arc::new(FileStore::new(&folder)),
             None => Arc::new(MemoryStore::default()),
         }
