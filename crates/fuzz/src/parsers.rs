@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use gpuwright_api::{HealRequest, HealSlot};
 use gpuwright_formats::checkpoint::Checkpoint;
 use gpuwright_formats::layout::LayoutFile;
 use gpuwright_formats::mig::{ConfigFile, MigConfigs};
@@ -13,11 +14,12 @@ use gpuwright_formats::{
 };
 use gpuwright_model::{
     Budget, Bus, DynamicMig, GpuIdentity, Holds, Intent, Inventory, PciId, PluginSettings, ProfileName,
-    ResourceName, SliceRequests, Verdict,
+    ResourceName, SliceRequests, SliceSize, Verdict,
 };
 use gpuwright_planner::dynamic::{Demand, arrange};
 use gpuwright_planner::{obstacles, plan_gpu};
 use gpuwright_replay::{Pool, Trace, compare};
+use gpuwright_report::{Smi, SmiOutput};
 use gpuwright_sim::{Capture, Machine, parse_spec};
 
 static MACHINE: LazyLock<Machine> =
@@ -101,7 +103,7 @@ fn check_document(document: &Document) -> Option<()> {
     Some(())
 }
 
-/// What comes from flags, labels and annotations. A name that is read is written so that it reads the same.
+/// What comes from flags, labels, annotations and other programs. A name that is read is written so that it reads the same.
 pub fn words(bytes: &[u8]) -> bool {
     let text = &*String::from_utf8_lossy(bytes);
     let profile = text.parse::<ProfileName>().ok().or(ProfileName::from_dotted(text)).inspect(|name| {
@@ -117,6 +119,9 @@ pub fn words(bytes: &[u8]) -> bool {
         id.is_ok(),
         slice_requests(text),
         trace(text),
+        healing(text),
+        smi_output(text),
+        text.parse::<SliceSize>().is_ok(),
         text.parse::<Budget>().is_ok(),
         ResourceName::chosen(text).is_ok(),
         parse_spec(text).is_ok(),
@@ -134,6 +139,24 @@ fn slice_requests(text: &str) -> bool {
         arrange(gpu, &DynamicMig::default(), &holds, &Demand { requests: &pods, is_quiet: false }).role;
     assert!(!matches!(plan_gpu(gpu, &role, &[], &holds), Verdict::Refused(_)));
     true
+}
+
+fn healing(text: &str) -> bool {
+    let request =
+        HealRequest::parse(text).inspect(|it| assert_eq!(HealRequest::parse(&it.to_string()), Some(*it)));
+    let slot = HealSlot::parse(text).inspect(|it| assert_eq!(HealSlot::parse(&it.to_string()), Some(*it)));
+    request.is_some() || slot.is_some()
+}
+
+/// The text stands for the output of each of the four runs of `nvidia-smi`.
+fn smi_output(text: &str) -> bool {
+    let output = SmiOutput {
+        gpus: text.to_owned(),
+        capabilities: text.to_owned(),
+        list: text.to_owned(),
+        details: text.to_owned(),
+    };
+    !Smi::parse(&output).gpus.is_empty()
 }
 
 fn trace(text: &str) -> bool {

@@ -27,7 +27,7 @@ use crate::cdi::HostFiles;
 pub use crate::document::Report;
 use crate::kernel::Kernel;
 use crate::run_smi::read_smi;
-use crate::smi::Smi;
+pub use crate::smi::{Smi, SmiOutput};
 
 /// How the commands `inspect` and `selftest` print their results, which the report repeats.
 pub struct Renderers {
