@@ -18,7 +18,7 @@ use gpuwright_sim::Simulator;
 use gpuwright_testbed::{Cluster, NodeSummary, poll};
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::desired::DesiredState;
 use self::faults::Process;
@@ -38,6 +38,8 @@ pub struct Soak {
 const NODES: [u32; 3] = [1, 2, 3];
 /// The node whose agent is never killed, so that a leak would show.
 const NEVER_KILLED: u32 = 3;
+/// This includes the minute for which an agent withdraws nothing after a restart of the API server.
+const STUCK_AFTER: Duration = Duration::from_secs(150);
 
 struct Run<'a> {
     cluster: &'a Cluster,
@@ -139,14 +141,15 @@ impl Run<'_> {
         .await
     }
 
-    /// A node that does not meet the condition in 90 s counts as stuck.
+    /// A node that does not meet the condition in time counts as stuck.
     async fn expect(&self, node: u32, what: &str, condition: impl Fn(&gpuwright_agent::NodeView) -> bool) {
         let name = format!("node-{node}");
-        let check = async || {
-            sleep(Duration::from_millis(200)).await;
-            Ok(self.cluster.view_of(&name).await.ok().filter(&condition))
+        let reach = async {
+            while !self.cluster.view_of(&name).await.is_ok_and(|view| condition(&view)) {
+                sleep(Duration::from_millis(200)).await;
+            }
         };
-        if poll(what, check).await.is_err() {
+        if timeout(STUCK_AFTER, reach).await.is_err() {
             let view =
                 self.cluster.view_of(&name).await.map(|view| (view.offer(), view.condition, view.health));
             eprintln!("{name} is stuck on its way to {what}: {view:?}");
