@@ -40,6 +40,14 @@ async fn wait_for_label_repair(cluster: &Cluster, node: &str) -> Result<()> {
     Ok(())
 }
 
+async fn writes_by_resource(cluster: &Cluster) -> Result<Vec<(&'static str, u64)>> {
+    let mut counts = Vec::new();
+    for resource in WRITTEN {
+        counts.push((resource, cluster.writes(&[resource]).await?));
+    }
+    Ok(counts)
+}
+
 pub async fn has_event(cluster: &Cluster, text: &str) -> Result<()> {
     cluster
         .until(text, async || {
@@ -97,7 +105,9 @@ fn the_default_workload_is_never_lost_whatever_comes_first_and_across_restarts()
             let mut operator = cluster.start_operator("one")?;
             settle_daemonsets(cluster).await?;
             cluster.wait_for_policy(POLICY, "ready", &["Reconciled", "all 6 GPU nodes"]).await?;
-            let before = (cluster.writes(&WRITTEN).await?, cluster.writes(&["nodes"]).await? + 2 * 30);
+            // The status is not the last write of a pass.
+            wait_for_label_repair(cluster, "pno").await?;
+            let before = (writes_by_resource(cluster).await?, cluster.writes(&["nodes"]).await? + 2 * 30);
             for round in 0..30 {
                 if round % 2 == 0 {
                     operator.kill().await?
@@ -107,7 +117,7 @@ fn the_default_workload_is_never_lost_whatever_comes_first_and_across_restarts()
                 operator = cluster.start_operator("one")?;
                 wait_for_label_repair(cluster, "pno").await?;
             }
-            assert_eq!((cluster.writes(&WRITTEN).await?, cluster.writes(&["nodes"]).await?), before);
+            assert_eq!((writes_by_resource(cluster).await?, cluster.writes(&["nodes"]).await?), before);
             assert_eq!(*wrong.borrow(), [""; 0]);
 
             // The watch does catch a label that is held for a moment.

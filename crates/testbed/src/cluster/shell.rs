@@ -4,14 +4,18 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use tokio::time::timeout;
 
 use super::{Cluster, repository, script};
 use crate::manual::Example;
 
 /// The image that the manual's pods name.
 const BUSYBOX: &str = "docker.io/library/busybox:1.37";
+/// The commands themselves may wait for much longer, as suits a large cluster.
+const EXAMPLE_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Cluster {
     /// Gives the first node the images that the manual uses.
@@ -44,7 +48,8 @@ impl Cluster {
     pub async fn follow(&self, example: &Example) -> Result<()> {
         let mut command = tokio::process::Command::from(self.shell()?);
         command.args(["-e", "-o", "pipefail", "-c", &format!("exec 2>&1\n{}", example.script)]);
-        let output = command.stdin(Stdio::null()).kill_on_drop(true).output().await?;
+        let ended = timeout(EXAMPLE_TIMEOUT, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
+        let output = ended.with_context(|| format!("these commands did not end:\n{}", example.script))??;
         let printed = String::from_utf8_lossy(&output.stdout);
         eprintln!("{}{printed}", example.script);
         ensure!(output.status.success(), "these commands failed:\n{}{printed}", example.script);
