@@ -25,7 +25,7 @@ enum Task {
     Cluster,
     /// Check the format, run the linters, and run every test
     Test {
-        /// Then run the slower tiers: more histories, the upgrade, the guides, containerd 2, Kubernetes 1.30 and a QEMU guest
+        /// Then run the slower tiers: more histories, long cluster tests, the upgrade, the guides, containerd 2, Kubernetes 1.30 and a QEMU guest
         #[arg(long)]
         full: bool,
         /// Run only this one of the slower tiers

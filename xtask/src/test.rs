@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, anyhow, ensure};
 
-use crate::tiers::{GUEST_TESTS, GUIDE_TESTS, UPGRADE_TESTS};
+use crate::tiers::{GUEST_TESTS, GUIDE_TESTS, LONG_TESTS, UPGRADE_TESTS};
 use crate::tools::{Python, Tools};
 use crate::{cargo, run};
 
@@ -118,8 +118,8 @@ fn check(installed: InstalledTools) -> Result<()> {
     if installed.has_cluster {
         // A cluster needs a core while it starts, and less of it if its programs collect garbage less often.
         let line = "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2";
-        let slower_tiers = [UPGRADE_TESTS, GUIDE_TESTS, GUEST_TESTS].map(|name| ["--skip", name]);
-        run(linted(line)?.args(slower_tiers.as_flattened()).env("GOGC", "300"))?;
+        let slower_tiers = [UPGRADE_TESTS, GUIDE_TESTS, GUEST_TESTS].into_iter().chain(LONG_TESTS);
+        run(linted(line)?.args(slower_tiers.flat_map(|name| ["--skip", name])).env("GOGC", "300"))?;
     }
     Ok(())
 }

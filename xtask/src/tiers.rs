@@ -1,4 +1,4 @@
-//! The slower tiers of `cargo xtask test --full`: more histories, the upgrade, the guides, other versions of the cluster's programs, and a QEMU guest.
+//! The slower tiers of `cargo xtask test --full`: more histories, long cluster tests, the upgrade, the guides, other versions of the cluster's programs, and a QEMU guest.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -18,6 +18,16 @@ pub const UPGRADE_TESTS: &str = "upgrade::";
 
 /// Starts the name of each test that follows a guide.
 pub const GUIDE_TESTS: &str = "manual::guides::";
+
+/// Each takes over a minute.
+pub const LONG_TESTS: [&str; 6] = [
+    "agent::changes_under_a_stream_of_pods_lose_none",
+    "dra::plain_pods_get_instances_on_demand_nvidias_claims_run_and_faults_leak_nothing",
+    "driver::a_driver_pod_restarts_under_running_pods_and_outlasts_the_chart_until_cleanup_is_told_to_remove_it",
+    "driver_pools::each_pool_gets_its_driver_mistakes_touch_none_and_pools_upgrade_under_one_budget",
+    "gpu_layouts::an_impossible_edit_stops_after_one_batch_and_a_good_one_keeps_its_budget_while_the_operator_is_killed",
+    "healing::the_same_fault_on_60_of_100_nodes_stops_healing_after_the_first_batch",
+];
 
 /// Tests in which the runtime acts on our CDI specs or our image, or tells the agent how it is set up.
 const CONTAINERD_TESTS: [&str; 4] = [
@@ -40,8 +50,10 @@ const KUBERNETES_TESTS: [&str; 7] = [
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Tier {
-    /// A second thousand seeded histories
+    /// 1,500 more seeded histories
     Histories,
+    /// Cluster tests of large fleets and many faults
+    LongClusterTests,
     /// Upgrade from the previous release, and roll back
     Upgrade,
     /// Run the commands of the guides as they are printed
@@ -57,12 +69,20 @@ pub enum Tier {
 }
 
 impl Tier {
-    pub const ALL: [Self; 6] =
-        [Self::Histories, Self::Upgrade, Self::Guides, Self::Containerd2, Self::Kubernetes130, Self::Guest];
+    pub const ALL: [Self; 7] = [
+        Self::Histories,
+        Self::LongClusterTests,
+        Self::Upgrade,
+        Self::Guides,
+        Self::Containerd2,
+        Self::Kubernetes130,
+        Self::Guest,
+    ];
 
     fn name(self) -> &'static str {
         match self {
             Self::Histories => "histories",
+            Self::LongClusterTests => "long-cluster-tests",
             Self::Upgrade => "upgrade",
             Self::Guides => "guides",
             Self::Containerd2 => "containerd-2",
@@ -83,6 +103,7 @@ pub fn run_tiers(tools: &Tools, tiers: &[Tier], cargo: impl Fn(&str) -> Result<C
             Tier::Histories => {
                 run(&mut cargo("test --workspace --locked --test agent -- --ignored histories::")?)
             }
+            Tier::LongClusterTests => run_on(tools, ClusterVersions::Default, &tests, &LONG_TESTS),
             Tier::Upgrade => run_upgrade(tools, &tests),
             Tier::Guides => follow_guides(tools, &tests),
             Tier::Containerd2 => run_on(tools, ClusterVersions::Containerd2, &tests, &CONTAINERD_TESTS),
@@ -159,7 +180,7 @@ mod tests {
     /// A name that matches no test would be skipped in silence.
     #[test]
     fn every_test_that_a_tier_names_exists() {
-        for name in CONTAINERD_TESTS.iter().chain(&KUBERNETES_TESTS) {
+        for name in CONTAINERD_TESTS.iter().chain(&KUBERNETES_TESTS).chain(&LONG_TESTS) {
             let (module, function) = name.split_once("::").unwrap();
             let path =
                 format!("{}/../crates/gpuwright/tests/cluster/{module}.rs", env!("CARGO_MANIFEST_DIR"));

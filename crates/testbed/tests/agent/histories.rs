@@ -10,14 +10,14 @@ fn play_all(seeds: std::ops::Range<u64>) {
 }
 
 #[test]
-fn the_first_thousand_histories_keep_every_promise_and_converge() {
-    play_all(0..1000);
+fn five_hundred_histories_keep_every_promise_and_converge() {
+    play_all(0..500);
 }
 
 #[test]
 #[ignore = "takes minutes; `cargo xtask test --full` runs it"]
-fn the_second_thousand_histories_keep_every_promise_and_converge() {
-    play_all(1000..2000);
+fn fifteen_hundred_more_histories_keep_every_promise_and_converge() {
+    play_all(500..2000);
 }
 
 fn assert_caught(injected_bug: InjectedBug, violation: &str) {
