@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use gpuwright_model::{ComputeInstance, Gpu, Instance};
+use gpuwright_model::{ComputeInstance, Gpu, Instance, Minor};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use crate::{DriverError, Roots};
@@ -33,7 +33,8 @@ pub(crate) fn make(roots: &Roots, gpu: &Gpu) -> Result<(), DriverError> {
         |what: &str, file: &str| DriverError::Host(format!("{} has no {what}", proc.join(file).display()));
     let major = major(&read("devices")?).ok_or_else(|| missing("nvidia-caps", "devices"))?;
     let table = read(MINORS_TABLE)?;
-    let minors = minors(&table);
+    let minors = minors(&table, gpu.minor);
+    let dev = roots.dev();
 
     for name in capabilities {
         let minor = *minors.get(name.as_str()).ok_or_else(|| missing(&name, MINORS_TABLE))?;
@@ -43,7 +44,7 @@ pub(crate) fn make(roots: &Roots, gpu: &Gpu) -> Result<(), DriverError> {
         if setting("DeviceFileModify") == Some(0) {
             continue;
         }
-        let path = roots.dev().join(format!("dev/nvidia-caps/nvidia-cap{minor}"));
+        let path = dev.join(format!("dev/nvidia-caps/nvidia-cap{minor}"));
         ensure(&path, major, minor, setting("DeviceFileMode").unwrap_or(DEFAULT_MODE)).map_err(|error| {
             DriverError::Host(format!(
                 "cannot make {}: {error}; run as root with a writable /dev, or set --dev-root",
@@ -64,9 +65,12 @@ fn major(devices: &str) -> Option<u32> {
     devices.lines().find_map(|line| line.trim().strip_suffix(" nvidia-caps")?.parse().ok())
 }
 
-pub(crate) fn minors(table: &str) -> BTreeMap<&str, u32> {
+/// The minor numbers of one GPU's capabilities. The table has over 4,000 lines, for GPUs that may not exist.
+pub(crate) fn minors(table: &str, gpu: Minor) -> BTreeMap<&str, u32> {
+    let prefix = format!("gpu{gpu}/");
     table
         .lines()
+        .filter(|line| line.starts_with(&prefix))
         .filter_map(|line| line.split_once(' ').and_then(|(name, n)| Some((name, n.trim().parse().ok()?))))
         .collect()
 }
@@ -100,8 +104,11 @@ mod tests {
 
     #[test]
     fn minors_and_settings_are_read_from_the_drivers_tables() {
-        let minors = minors("config 1\ngpu0/gi0/access 3\n\ngpu1/gi2/ci0/access 157\n");
-        assert_eq!(minors.get("gpu1/gi2/ci0/access"), Some(&157));
+        let minors = minors(
+            "config 1\ngpu0/gi0/access 3\n\ngpu1/gi2/ci0/access 157\ngpu10/gi0/access 1353\n",
+            Minor(1),
+        );
+        assert_eq!(minors, [("gpu1/gi2/ci0/access", 157)].into());
         assert_eq!(setting("DeviceFileMinor: 3\nDeviceFileMode: 292\n", "DeviceFileMode"), Some(0o444));
     }
 }

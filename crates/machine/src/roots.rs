@@ -85,9 +85,13 @@ impl Roots {
         self.library_folders_in(&self.driver())
     }
 
+    fn known_library_folders(&self) -> impl Iterator<Item = PathBuf> {
+        let usual = LIBRARY_FOLDERS.into_iter().map(|folder| PathBuf::from(folder.replace("ARCH", ARCH)));
+        self.libraries.iter().cloned().chain(usual)
+    }
+
     pub(crate) fn library_folders_in(&self, root: &Path) -> Vec<PathBuf> {
-        let mut folders: Vec<_> = self.libraries.iter().cloned().collect();
-        folders.extend(LIBRARY_FOLDERS.map(|folder| PathBuf::from(folder.replace("ARCH", ARCH))));
+        let mut folders: Vec<_> = self.known_library_folders().collect();
         for folder in loader_folders(root) {
             if !folders.contains(&folder) {
                 folders.push(folder);
@@ -125,7 +129,9 @@ impl Roots {
 
     /// The file that a library's name leads to in `root`.
     pub(crate) fn library_in(&self, root: &Path, name: &str) -> Option<PathBuf> {
-        self.library_folders_in(root).iter().find_map(|folder| resolve_in_root(root, folder.join(name)).ok())
+        let find = |folder: PathBuf| resolve_in_root(root, folder.join(name)).ok();
+        let in_known_folder = self.known_library_folders().find_map(find);
+        in_known_folder.or_else(|| loader_folders(root).into_iter().find_map(find))
     }
 
     /// A program's path below `root`, which may be a link.
@@ -138,8 +144,12 @@ impl Roots {
     /// Of several roots, a working one comes first. Then a driver container's comes before the host's: the container
     /// only gets as far as showing its files where the host has no working driver, so the host's are leftovers.
     pub fn driver(&self) -> PathBuf {
-        let mut installed: Vec<_> =
-            self.places().filter(|root| self.library_in(root, Self::LIBRARY).is_some()).collect();
+        let mut installed: Vec<_> = self.places().filter(|root| root.exists()).collect();
+        // Every path to a file of the driver's is found through this, so the usual case takes no search.
+        if installed == [self.base.as_path()] {
+            return self.base.clone();
+        }
+        installed.retain(|root| self.library_in(root, Self::LIBRARY).is_some());
         if installed.len() > 1 {
             let container = self.below_base(CONTAINER_ROOT);
             installed.sort_by_cached_key(|root| (self.check_root(root).is_err(), *root != container));

@@ -109,7 +109,7 @@ impl GpuNodes<'_> {
 
         let table = fs::read_to_string(&self.table)
             .map_err(|source| FilesError::Read { path: self.table.clone(), source })?;
-        let minors = device_nodes::minors(&table);
+        let minors = device_nodes::minors(&table, gpu.minor);
         for instance in gpu.instances() {
             for compute in &instance.compute {
                 let mut nodes = vec![own.clone()];
