@@ -43,6 +43,7 @@ fn a_wait_names_its_holder_and_what_is_to_happen() {
     for (before, after, text) in [
         (WHOLE, SEVEN, "GPU 0 waits for pod default/train on the whole GPU"),
         (SEVEN, WHOLE, "GPU 0 waits for pod default/train on 1g.10gb MIG-"),
+        (WHOLE, "{passthrough: true}", "GPU 0 (0000:1a:00.0) waits for pod default/train"),
         (WHOLE, "{hidden: true}", "GPU 0 waits for pod default/train, to be offered in its new way"),
     ] {
         let mut case = Case::with_layout(before);
@@ -188,4 +189,42 @@ fn only_a_reset_request_allows_evictions_for_a_reset() {
         case.node().resets.insert("0".to_owned(), request.to_owned());
         assert_eq!(evicted(&case.step()), pods, "{request}");
     }
+}
+
+#[test]
+fn no_pod_is_evicted_for_a_rebind_that_is_switched_off() {
+    for (deploy_label, why, pods) in
+        [("true", Withheld::Rebind, "train"), ("false", Withheld::WrongWorkload, "")]
+    {
+        let mut case = Case::new();
+        case.run_pod("train");
+        case.switch_to_vms();
+        case.label("nvidia.com/gpu.deploy.vfio-manager", deploy_label);
+        case.node().evict = Some(true);
+        let decision = case.step();
+        assert_eq!((decision.waits[0].why, evicted(&decision).as_str()), (why, pods));
+    }
+}
+
+#[test]
+fn no_pod_is_evicted_for_a_repartition_of_a_gpu_that_dra_has() {
+    let mut case = Case::with_layout(WHOLE);
+    case.run_pod("train");
+    let holds = std::mem::take(&mut case.observed.holds);
+    case.set_layout("{dra: true}");
+    case.hand_to_dra();
+    let seven_slices = Case::with_layout(SEVEN).step().target.intent.roles.into_values().next().unwrap();
+    // As if DRA had had seven slices, and someone had removed them.
+    for assignment in Arc::make_mut(&mut case.observed.records).dra.gpus.values_mut() {
+        assignment.role = seven_slices.clone();
+    }
+    case.set_layout("{dra: true, mig: {1g.10gb: 7}}");
+    case.observed.holds = holds;
+    case.node().evict = Some(true);
+    // No pod is evicted at all until the ResourceSlices have been written.
+    let DraMode::Serving(slices) = case.step().dra else { panic!("DRA is not serving") };
+    case.observed.dra.published = slices;
+    case.observed.dra.pool.is_current = true;
+    let decision = case.step();
+    assert_eq!((decision.waits[0].why, evicted(&decision).as_str()), (Withheld::Repartition, ""));
 }

@@ -13,7 +13,10 @@ use std::time::{Duration, Instant};
 use gpuwright_api::{LAYOUT_LABEL, MIG_CONFIG_LABEL, ROLLOUT_LABEL, Reason};
 use gpuwright_formats::Source;
 use gpuwright_formats::layout::LayoutFile;
-use gpuwright_model::{GpuIndex, Holder, Inventory, ListStrategy, PodName, ResourceName, Withheld, join};
+use gpuwright_model::{
+    DraFeatures, GpuIndex, Holder, Inventory, ListStrategy, NodePolicy, PodName, ResourceName, Sandbox,
+    Withheld, Workload, join,
+};
 use gpuwright_sim::{Machine, parse_spec};
 
 use crate::preview::assume_success;
@@ -81,6 +84,24 @@ impl Case {
             layout,
         })));
         self.label(LAYOUT_LABEL, "a");
+    }
+
+    /// Records that DRA has the GPU, as the agent would once the layout has given it to DRA.
+    fn hand_to_dra(&mut self) {
+        self.observed.dra.pool.features = Some(Ok(DraFeatures::default()));
+        for action in self.step().actions {
+            if let Action::SaveDraCheckpoint(checkpoint) = action {
+                Arc::make_mut(&mut self.observed.records).dra = checkpoint;
+            }
+        }
+        assert_eq!(self.observed.records.dra.gpus.len(), 1);
+    }
+
+    /// Makes this a node for VMs.
+    fn switch_to_vms(&mut self) {
+        let sandbox = Sandbox { default_workload: Workload::VmPassthrough, ..Sandbox::default() };
+        self.observed.sources.policy =
+            Some(Arc::new(NodePolicy { sandbox: Some(sandbox), ..NodePolicy::default() }));
     }
 
     fn delete_layout(&mut self) {
@@ -233,7 +254,7 @@ fn each_reason_to_withhold_a_device_is_kept_with_the_device() {
         (
             |case| {
                 case.run_pod("monitor");
-                let policy = gpuwright_model::NodePolicy { has_toolkit: true, ..Default::default() };
+                let policy = NodePolicy { has_toolkit: true, ..Default::default() };
                 case.observed.sources.policy = Some(Arc::new(policy));
             },
             Some(Withheld::ToolkitNotReady),
