@@ -267,7 +267,9 @@ pub fn beside_a_hung_gpu(bench: &Bench) -> Result<()> {
 pub fn beside_a_stream_of_pods(bench: &Bench, side: Side) -> Result<()> {
     let pods = if side.is_ours() { bench.pods } else { bench.pods / 10 };
     Cluster::with(&bench.program, GPUS, async |cluster| {
-        let _stack = NodeStack::start(bench, side, cluster, CONFIGS, HALVES).await?;
+        // The pods look for the device that NVIDIA_VISIBLE_DEVICES names, and through CDI it names none.
+        let flags = ["--device-list-strategy", "envvar"];
+        let _stack = NodeStack::start_with_flags(bench, side, cluster, CONFIGS, HALVES, &flags).await?;
         let pod_counts = PodCounts::default();
         let ended = || pod_counts.done.get() + pod_counts.destroyed.get() + pod_counts.lost.borrow().len();
         let changes = async {

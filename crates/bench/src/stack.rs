@@ -40,12 +40,27 @@ impl NodeStack {
         configs: &str,
         first: Target,
     ) -> Result<Self> {
+        Self::start_with_flags(bench, side, cluster, configs, first, &[]).await
+    }
+
+    /// `agent_flags` are for our side.
+    pub async fn start_with_flags(
+        bench: &Bench,
+        side: Side<'_>,
+        cluster: &Cluster,
+        configs: &str,
+        first: Target,
+        agent_flags: &[&str],
+    ) -> Result<Self> {
         cluster.lay_out_driver(&bench.library()).await?;
         let file = cluster.path(NODE).join("config.yaml");
         fs::write(&file, configs)?;
         cluster.select(first.config).await?;
         let stack = match side {
-            Side::Ours => Self::Ours(cluster.start_on_nvml(&["--mig-config-file", &file.to_string_lossy()])?),
+            Side::Ours => {
+                let file = file.to_string_lossy();
+                Self::Ours(cluster.start_on_nvml(&[&["--mig-config-file", &file], agent_flags].concat())?)
+            }
             Side::Nvidia(folder) => start_nvidias(cluster, folder).await.map(|()| Self::Nvidia)?,
         };
         wait_until_settled(cluster, first.resource).await?;
