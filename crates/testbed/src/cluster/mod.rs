@@ -22,7 +22,7 @@ use kube::api::PostParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Config};
-use logs::last_logs;
+use logs::report_failure;
 use node::view;
 use rustix::process::Pid;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -145,7 +145,12 @@ impl Cluster {
         };
         let outcome = std::thread::scope(|scope| scope.spawn(inside).join())
             .unwrap_or_else(|_| Err(anyhow!("the test panicked")));
-        outcome.inspect_err(|_| eprintln!("{}", last_logs(folder)))
+        if outcome.is_err()
+            && let Err(error) = report_failure(folder)
+        {
+            eprintln!("cannot report on the cluster in {}: {error:#}", folder.display());
+        }
+        outcome
     }
 
     async fn connect(folder: &Path, program: &Path, gpus: &str) -> Result<Self> {
