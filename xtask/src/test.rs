@@ -83,11 +83,16 @@ pub fn run_all(tools: &Tools) -> Result<()> {
     })?;
     // The programs that no test runs.
     run(&mut linted("build --workspace --locked --bins --tests")?)?;
+    let has_cluster = installed.has_cluster;
     std::thread::scope(|scope| {
         let histories = scope.spawn(play_histories);
-        let others = check(installed);
+        let others = check_without_cluster(installed);
         others.and(histories.join().map_err(|_| anyhow!("playing the histories panicked"))?)
-    })
+    })?;
+    if has_cluster {
+        run_cluster_tests()?;
+    }
+    Ok(())
 }
 
 /// Runs the seeded histories at low priority, in the time that the other tests leave idle.
@@ -99,7 +104,7 @@ fn play_histories() -> Result<()> {
     Ok(())
 }
 
-fn check(installed: InstalledTools) -> Result<()> {
+fn check_without_cluster(installed: InstalledTools) -> Result<()> {
     if let Some(shellcheck) = installed.shellcheck {
         run(Command::new(shellcheck).args(SCRIPTS))?;
     }
@@ -114,12 +119,14 @@ fn check(installed: InstalledTools) -> Result<()> {
         with_tools.env("TOOLS_PYTHON", python.interpreter).env("NVML_HEADER", python.header);
     }
     with_tools.envs(installed.nvidia_drivers.map(|folder| ("NVIDIA_DRIVERS", folder)));
-    run(with_tools.args(installed.skipped.iter().flat_map(|name| ["--skip", name])))?;
-    if installed.has_cluster {
-        // A cluster needs a core while it starts, and less of it if its programs collect garbage less often.
-        let line = "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2";
-        let slower_tiers = [UPGRADE_TESTS, GUIDE_TESTS, GUEST_TESTS].into_iter().chain(LONG_TESTS);
-        run(linted(line)?.args(slower_tiers.flat_map(|name| ["--skip", name])).env("GOGC", "300"))?;
-    }
-    Ok(())
+    run(with_tools.args(installed.skipped.iter().flat_map(|name| ["--skip", name])))
+}
+
+/// Nothing else may run meanwhile. A pod that requests no CPU has less weight than a process at the lowest priority,
+/// and beside one that keeps the cores busy its container can take minutes to start.
+fn run_cluster_tests() -> Result<()> {
+    // A cluster needs a core while it starts, and less of it if its programs collect garbage less often.
+    let line = "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2";
+    let slower_tiers = [UPGRADE_TESTS, GUIDE_TESTS, GUEST_TESTS].into_iter().chain(LONG_TESTS);
+    run(linted(line)?.args(slower_tiers.flat_map(|name| ["--skip", name])).env("GOGC", "300"))
 }
