@@ -5,15 +5,17 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use gpuwright_api::Reason;
+use gpuwright_kubelet::{Kubelet, KubeletSockets};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use kube::api::ListParams;
 use kube::runtime::{WatchStreamExt, watcher};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use crate::{Cluster, Running, TestNode};
+use crate::{Cluster, NODE, Running, TestNode};
 
 pub const GPUS: &str = "h100-sxm-80gb:2";
 
@@ -63,6 +65,29 @@ fn start_agent(cluster: &Cluster) -> Result<Running> {
     cluster.start_agent(&["--mig-config-file", &path.to_string_lossy()])
 }
 
+/// A resource version. It orders what happens to pods, however late a watch delivers it.
+type Revision = u64;
+
+fn revision(resource_version: Option<String>) -> Result<Revision> {
+    Ok(resource_version.context("there is no resource version")?.parse()?)
+}
+
+async fn current_revision(cluster: &Cluster) -> Result<Revision> {
+    revision(cluster.pods().list_metadata(&ListParams::default().limit(1)).await?.metadata.resource_version)
+}
+
+/// Waits until the kubelet has this agent's devices of the GPU that never changes.
+async fn wait_until_served(cluster: &Cluster, agent: &Running) -> Result<()> {
+    agent.logs(&format!("{STEADY} is registered with the kubelet")).await?;
+    let folder = cluster.path(NODE).join("var/lib/kubelet");
+    let kubelet = KubeletSockets::new(&folder.join("device-plugins"), Some(&folder.join("pod-resources")));
+    let has_devices = async || {
+        let healthy = kubelet.allocatable().await?;
+        Ok(healthy.keys().any(|name| name.to_string() == STEADY).then_some(()))
+    };
+    cluster.until("the kubelet to take the device list", has_devices).await
+}
+
 #[derive(Debug, Default)]
 pub struct Churn {
     pub restarts: usize,
@@ -86,8 +111,8 @@ impl Churn {
 pub struct PodCounts {
     pub done: Cell<usize>,
     pub destroyed: Cell<usize>,
-    /// From when each lost pod was seen bound to when it was seen failed.
-    pub lost: RefCell<Vec<RangeInclusive<Instant>>>,
+    /// From when each lost pod was bound to when it failed.
+    pub lost: RefCell<Vec<RangeInclusive<Revision>>>,
 }
 
 pub async fn churn(cluster: &Cluster, changes: usize, seed: u64) -> Result<Churn> {
@@ -115,12 +140,12 @@ pub async fn churn(cluster: &Cluster, changes: usize, seed: u64) -> Result<Churn
                     churn.restarts += 1;
                 }
                 Some(AgentFault::Kill) => {
-                    let killed = Instant::now();
+                    let killed = current_revision(cluster).await?;
                     agent.kill().await?;
                     agent = start_agent(cluster)?;
                     churn.kills += 1;
-                    agent.logs("is registered with the kubelet").await?;
-                    downtimes.push(killed..=Instant::now());
+                    wait_until_served(cluster, &agent).await?;
+                    downtimes.push(killed..=current_revision(cluster).await?);
                 }
                 Some(AgentFault::None) | None => {}
             }
@@ -139,7 +164,7 @@ pub async fn churn(cluster: &Cluster, changes: usize, seed: u64) -> Result<Churn
         failed = supply_pods(cluster, missing, &pod_counts) => failed?,
     }
     let lost = pod_counts.lost.take();
-    let during_downtime = |pod: &&RangeInclusive<Instant>| {
+    let during_downtime = |pod: &&RangeInclusive<Revision>| {
         downtimes.iter().any(|downtime| pod.start() <= downtime.end() && downtime.start() <= pod.end())
     };
     let pods_lost_to_kills = lost.iter().filter(during_downtime).count();
@@ -155,7 +180,7 @@ pub async fn churn(cluster: &Cluster, changes: usize, seed: u64) -> Result<Churn
 
 /// Keeps a pod for each resource in `missing`, and replaces it as it ends.
 pub async fn supply_pods(cluster: &Cluster, mut missing: Vec<&str>, pod_counts: &PodCounts) -> Result<()> {
-    let mut live = BTreeMap::<String, (&str, Option<Instant>)>::new();
+    let mut live = BTreeMap::<String, (&str, Option<Revision>)>::new();
     let mut created = 0;
     let mut events =
         watcher(cluster.pods(), watcher::Config::default()).default_backoff().applied_objects().boxed();
@@ -167,17 +192,18 @@ pub async fn supply_pods(cluster: &Cluster, mut missing: Vec<&str>, pod_counts: 
         }
         let Some(Ok(pod)): Option<Result<Pod, _>> = events.next().await else { continue };
         let name = pod.name_any();
+        let now = revision(pod.resource_version())?;
         let status = pod.status.unwrap_or_default();
         if pod.spec.is_none_or(|spec| spec.node_name.is_none()) {
             continue;
         }
         let Some((resource, bound)) = live.get_mut(&name) else { continue };
-        let bound = *bound.get_or_insert_with(Instant::now);
+        let bound = *bound.get_or_insert(now);
         match (status.phase.as_deref(), status.reason.as_deref()) {
             (Some("Succeeded"), _) => pod_counts.done.set(pod_counts.done.get() + 1),
             (Some("Failed"), Some(reason)) => {
                 eprintln!("{name} ({resource}): {reason}: {}", status.message.unwrap_or_default());
-                pod_counts.lost.borrow_mut().push(bound..=Instant::now());
+                pod_counts.lost.borrow_mut().push(bound..=now);
             }
             (Some("Failed"), None) => {
                 eprintln!(
