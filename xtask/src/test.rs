@@ -22,6 +22,7 @@ const SCRIPTS: &[&str] = &[
     "xtask/guest.sh",
     "xtask/lint.sh",
     "xtask/nvidia-drivers.sh",
+    "xtask/runc.sh",
 ];
 
 /// The tests that take minutes of processor time. Their clock is paused, so they can be kept waiting.
@@ -122,8 +123,7 @@ fn check_without_cluster(installed: InstalledTools) -> Result<()> {
     run(with_tools.args(installed.skipped.iter().flat_map(|name| ["--skip", name])))
 }
 
-/// Nothing else may run meanwhile. A pod that requests no CPU has less weight than a process at the lowest priority,
-/// and beside one that keeps the cores busy its container can take minutes to start.
+/// These wait in real time, so they do not share the cores with the histories.
 fn run_cluster_tests() -> Result<()> {
     // A cluster needs a core while it starts, and less of it if its programs collect garbage less often.
     let line = "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2";
