@@ -28,6 +28,9 @@ const SCRIPTS: &[&str] = &[
 /// The tests that take minutes of processor time. Their clock is paused, so they can be kept waiting.
 const HISTORIES: &str = "histories::";
 
+/// It starts pods as fast as the machine can, so any test beside it would time out.
+const LOAD_TEST: &str = "fence::no_pod_is_lost_whatever_it_tolerates_and_however_slow_its_scheduler_is";
+
 /// The optional tools that could be installed on this machine.
 struct InstalledTools {
     shellcheck: Option<PathBuf>,
@@ -125,8 +128,14 @@ fn check_without_cluster(installed: InstalledTools) -> Result<()> {
 
 /// These wait in real time, so they do not share the cores with the histories.
 fn run_cluster_tests() -> Result<()> {
-    // A cluster needs a core while it starts, and less of it if its programs collect garbage less often.
-    let line = "test --workspace --locked --test cluster -- --ignored --skip optional --test-threads 2";
-    let slower_tiers = [UPGRADE_TESTS, GUIDE_TESTS, GUEST_TESTS].into_iter().chain(LONG_TESTS);
-    run(linted(line)?.args(slower_tiers.flat_map(|name| ["--skip", name])).env("GOGC", "300"))
+    let cluster_tests = || -> Result<Command> {
+        let mut command = linted("test --workspace --locked --test cluster -- --ignored --test-threads 2")?;
+        // A cluster needs a core while it starts, and less of it if its programs collect garbage less often.
+        command.env("GOGC", "300");
+        Ok(command)
+    };
+    let skipped =
+        ["optional", LOAD_TEST, UPGRADE_TESTS, GUIDE_TESTS, GUEST_TESTS].into_iter().chain(LONG_TESTS);
+    run(cluster_tests()?.args(skipped.flat_map(|name| ["--skip", name])))?;
+    run(cluster_tests()?.args(["--exact", LOAD_TEST]))
 }
