@@ -22,7 +22,6 @@ const SCRIPTS: &[&str] = &[
     "xtask/guest.sh",
     "xtask/lint.sh",
     "xtask/nvidia-drivers.sh",
-    "xtask/runc.sh",
 ];
 
 /// The tests that take minutes of processor time. Their clock is paused, so they can be kept waiting.
@@ -126,7 +125,8 @@ fn check_without_cluster(installed: InstalledTools) -> Result<()> {
     run(with_tools.args(installed.skipped.iter().flat_map(|name| ["--skip", name])))
 }
 
-/// These wait in real time, so they do not share the cores with the histories.
+/// Nothing that keeps the cores busy may run meanwhile, not even at low priority. A pod that requests no CPU has less
+/// weight still, and its container could take a minute to start.
 fn run_cluster_tests() -> Result<()> {
     let cluster_tests = || -> Result<Command> {
         let mut command = linted("test --workspace --locked --test cluster -- --ignored --test-threads 2")?;
