@@ -8,14 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use gpuwright_api::Reason;
-use gpuwright_kubelet::{Kubelet, KubeletSockets};
+use gpuwright_kubelet::Kubelet;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::ListParams;
 use kube::runtime::{WatchStreamExt, watcher};
 use tokio::time::sleep;
 
-use crate::{Cluster, NODE, Running, TestNode};
+use crate::{Cluster, Running, TestNode};
 
 pub const GPUS: &str = "h100-sxm-80gb:2";
 
@@ -79,8 +79,7 @@ async fn current_revision(cluster: &Cluster) -> Result<Revision> {
 /// Waits until the kubelet has this agent's devices of the GPU that never changes.
 async fn wait_until_served(cluster: &Cluster, agent: &Running) -> Result<()> {
     agent.logs(&format!("{STEADY} is registered with the kubelet")).await?;
-    let folder = cluster.path(NODE).join("var/lib/kubelet");
-    let kubelet = KubeletSockets::new(&folder.join("device-plugins"), Some(&folder.join("pod-resources")));
+    let kubelet = cluster.kubelet();
     let has_devices = async || {
         let healthy = kubelet.allocatable().await?;
         Ok(healthy.keys().any(|name| name.to_string() == STEADY).then_some(()))

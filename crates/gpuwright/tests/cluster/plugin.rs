@@ -5,6 +5,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use gpuwright_api::PLUGIN_CONFIG_LABEL;
+use gpuwright_kubelet::Kubelet;
+use gpuwright_model::ResourceName;
 use gpuwright_sim::Work;
 use gpuwright_testbed::{NODE, Running};
 use tokio::time::sleep;
@@ -37,17 +39,26 @@ async fn choose(cluster: &Cluster, count: u32) -> Result<()> {
     cluster.label(PLUGIN_CONFIG_LABEL, Some(&format!("sliced-{count}"))).await
 }
 
-/// The Node's count could be an earlier agent's, so this asks the kubelet's own record too.
+/// Waits until the kubelet takes so many devices to be Healthy.
+async fn kubelet_has(cluster: &Cluster, count: usize) -> Result<()> {
+    let kubelet = cluster.kubelet();
+    let has_count = async || {
+        // A kubelet that is starting does not answer.
+        let healthy = kubelet.allocatable().await.unwrap_or_default();
+        Ok(healthy.get(&ResourceName::new(GPU)).filter(|devices| devices.len() == count).map(drop))
+    };
+    cluster.until("the kubelet's list", has_count).await
+}
+
+async fn registers_again(cluster: &Cluster, agent: &Running) -> Result<()> {
+    let is_back = || agent.log().matches("is registered").count() > 1;
+    cluster.until("a new registration", async || Ok(is_back().then_some(()))).await
+}
+
+/// The Node's count could be an earlier agent's, so this asks the kubelet too.
 async fn serves(cluster: &Cluster, agent: &Running, count: usize) -> Result<()> {
     agent.logs("is registered").await?;
-    let checkpoint = cluster.path(NODE).join("var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
-    let listed = || {
-        // Until the kubelet has written its checkpoint, the file is missing or lacks the resource.
-        let bytes = fs::read(&checkpoint).ok()?;
-        let record: serde_json::Value = serde_json::from_slice(&bytes).ok()?;
-        Some(record["Data"]["RegisteredDevices"][GPU].as_array()?.len())
-    };
-    cluster.until("the kubelet's list", async || Ok(listed().filter(|listed| *listed == count))).await?;
+    kubelet_has(cluster, count).await?;
     cluster
         .node_until("the count", |node| {
             node.count(GPU) == count && node.condition.as_ref().is_some_and(|condition| condition.ok)
@@ -154,9 +165,12 @@ fn devices_outlast_kubelet_restarts_a_surge_and_a_wrong_folder_is_named() -> Res
             cluster.restart_kubelet().await?;
             sleep(Duration::from_millis(pause)).await;
         }
+        kubelet_has(cluster, 3).await?;
         let new = cluster.start_agent(&[])?;
         new.logs("is registered").await?;
         old.terminate().await?;
+        // When the old stream ends, the kubelet closes the new one, and admits no pod until there is another.
+        registers_again(cluster, &new).await?;
         serves(cluster, &new, 3).await?;
         cluster.create_pod("second", GPU).await?;
         assert_ne!(cluster.device_of("second").await?, device);
@@ -183,8 +197,7 @@ fn devices_come_back_when_a_plugin_that_registered_later_leaves() -> Result<()> 
         let later = cluster.start_agent(&[])?;
         serves(cluster, &later, 3).await?;
         later.kill().await?;
-        let is_back = || agent.log().matches("is registered").count() > 1;
-        cluster.until("a new registration", async || Ok(is_back().then_some(()))).await?;
+        registers_again(cluster, &agent).await?;
         serves(cluster, &agent, 3).await?;
         cluster.create_pod("after", GPU).await?;
         cluster.device_of("after").await?;

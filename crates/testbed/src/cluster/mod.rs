@@ -16,6 +16,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, TryStreamExt};
 use gpuwright_agent::NodeView;
+use gpuwright_kubelet::KubeletSockets;
 use gpuwright_sim::{Machine, Simulator, parse_spec};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::PostParams;
@@ -244,6 +245,12 @@ impl Cluster {
     pub async fn scheduler_pid(&self) -> Result<Pid> {
         let pid = self.run(&["scheduler-pid"], "").await?.trim().parse()?;
         Pid::from_raw(pid).context("the scheduler has no process")
+    }
+
+    /// A client of the first node's kubelet.
+    pub fn kubelet(&self) -> KubeletSockets {
+        let folder = self.path(NODE).join("var/lib/kubelet");
+        KubeletSockets::new(&folder.join("device-plugins"), Some(&folder.join("pod-resources")))
     }
 
     pub async fn restart_kubelet(&self) -> Result<()> {
