@@ -66,7 +66,7 @@ pub async fn follow<K>(
                 events = start(config.clone().any_semantic());
             }
             Err(error) => {
-                let message = with_causes(&error);
+                let message = describe(&error);
                 if logged_error.as_ref() != Some(&message) {
                     tracing::warn!("cannot watch {}: {message}", api.resource_url());
                 }
@@ -87,6 +87,17 @@ pub fn with_field(field: &str, value: &str) -> watcher::Config {
 fn is_watch_forbidden(error: &watcher::Error) -> bool {
     let is_list = matches!(error, watcher::Error::InitialListFailed(_));
     !is_list && api_status(error).is_some_and(|status| status.code == 403)
+}
+
+/// kube's own text for an answer of the API server has every field of that answer.
+fn describe(error: &watcher::Error) -> String {
+    match api_status(error) {
+        Some(status) if status.code == 404 => {
+            "the cluster does not serve this kind, as when its CRD is not installed".to_owned()
+        }
+        Some(status) => format!("{} (status {})", status.message.trim_end(), status.code),
+        None => with_causes(error),
+    }
 }
 
 /// The API server's answer, if it gave one.
@@ -168,6 +179,14 @@ mod tests {
                 assert!(expected.contains(&pause), "{code} for {outage} s, seed {seed}: {pause:?}");
             }
         }
+    }
+
+    #[test]
+    fn an_answer_of_the_api_server_is_logged_as_a_sentence() {
+        assert!(describe(&failure(404)).contains("CRD is not installed"));
+        let refusal = Status::failure("nodes is forbidden", "Forbidden").with_code(403);
+        let error = watcher::Error::WatchError(refusal.boxed());
+        assert_eq!(describe(&error), "nodes is forbidden (status 403)");
     }
 
     #[test]
