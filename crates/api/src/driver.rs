@@ -1,5 +1,7 @@
 //! The names that go with the driver's pods and their upgrades. Most are the GPU Operator's.
 
+use serde::{Deserialize, Serialize};
+
 /// On a Node, the name of the driver DaemonSet that serves it.
 pub const DRIVER_LABEL: &str = "gpuwright.dev/driver";
 
@@ -29,3 +31,34 @@ pub const DRIVER_APP: &str = "nvidia-driver-daemonset";
 pub const TOOLKIT_APP: &str = "nvidia-container-toolkit-daemonset";
 pub const DCGM_APP: &str = "nvidia-dcgm";
 pub const EXPORTER_APP: &str = "nvidia-dcgm-exporter";
+
+/// The values of [`UPGRADE_STATE_LABEL`], which are NVIDIA's, in the order of an upgrade.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum UpgradeState {
+    UpgradeRequired,
+    CordonRequired,
+    WaitForJobsRequired,
+    PodDeletionRequired,
+    DrainRequired,
+    PodRestartRequired,
+    ValidationRequired,
+    UncordonRequired,
+    UpgradeFailed,
+    UpgradeDone,
+}
+
+impl UpgradeState {
+    pub fn parse(label: &str) -> Option<Self> {
+        serde_json::from_value(label.into()).ok()
+    }
+
+    pub fn label(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
+    }
+
+    /// Whether a node in this state counts against the limits of the upgrade policy.
+    pub fn has_slot(self) -> bool {
+        !matches!(self, Self::UpgradeRequired | Self::UpgradeDone)
+    }
+}

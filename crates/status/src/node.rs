@@ -2,7 +2,10 @@
 
 use gpuwright_agent::{Condition, NodeView, node_view};
 use gpuwright_api::gpu_node::{GpuStatus, NodeStatus};
-use gpuwright_api::{FLEET_LABEL, GPU_FACT, KWOK_ANNOTATION, NFD_PREFIX, OUR_PREFIX, PRESENT_LABEL, Reason};
+use gpuwright_api::{
+    FLEET_LABEL, GPU_FACT, KWOK_ANNOTATION, NFD_PREFIX, OUR_PREFIX, PRESENT_LABEL, Reason,
+    UPGRADE_SKIP_LABEL, UPGRADE_STATE_LABEL, UpgradeState,
+};
 use gpuwright_model::join;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::ResourceExt;
@@ -71,6 +74,15 @@ impl NodeSnapshot {
     /// The reason of the agent's condition, if this version knows it.
     pub fn reason(&self) -> Option<Reason> {
         Reason::named(&self.view.condition.as_ref()?.reason)
+    }
+
+    /// The step of the node's driver upgrade. `None` if none is due, or the skip label keeps it from starting.
+    pub fn unfinished_driver_upgrade(&self) -> Option<UpgradeState> {
+        match UpgradeState::parse(self.view.label(UPGRADE_STATE_LABEL)?)? {
+            UpgradeState::UpgradeDone => None,
+            UpgradeState::UpgradeRequired if self.view.label(UPGRADE_SKIP_LABEL) == Some("true") => None,
+            step => Some(step),
+        }
     }
 
     pub fn gpus(&self) -> &[GpuStatus] {

@@ -73,13 +73,14 @@ impl ClusterSnapshot {
         )
     }
 
-    /// An agent writes its GpuNode some moments after the Node's condition.
+    /// An agent writes its GpuNode some moments after the Node's condition. The programs that run under NVIDIA's
+    /// names write the condition and no GpuNode, so this needs a sign of the agent: its pod, or a layout.
     fn awaits_gpu_node(&self, name: &str, node: &NodeSnapshot) -> bool {
         let has_agent_pod = self.installation.agent_pods.as_ref().is_some_and(|pods| pods.contains_key(name));
         let is_absent = node.status.is_none()
             && self.gpu_nodes_error.is_none()
             && !self.unparsed_statuses.contains_key(name);
-        has_agent_pod && is_absent
+        (has_agent_pod || node.view.layout().is_some()) && is_absent
     }
 
     /// `None` if nothing is wrong with the agent's pod.

@@ -1,6 +1,6 @@
 //! Tables of clusters, and of what is said of them.
 
-use gpuwright_api::MigState;
+use gpuwright_api::{LAYOUT_LABEL, MigState, UPGRADE_SKIP_LABEL, UPGRADE_STATE_LABEL};
 use gpuwright_kube::client::ClusterError;
 use serde_json::{Value, from_value, json};
 
@@ -53,6 +53,10 @@ fn taint(cluster: &mut ClusterSnapshot) {
     node(cluster)
         .taints
         .push(from_value(json!({"key": "dedicated", "value": "gpu", "effect": "NoSchedule"})).unwrap());
+}
+
+fn set_label(cluster: &mut ClusterSnapshot, key: &str, value: &str) {
+    node(cluster).view.labels.insert(key.to_owned(), value.to_owned());
 }
 
 fn delete_agent(cluster: &mut ClusterSnapshot) {
@@ -214,4 +218,36 @@ fn a_wait_does_not_end_before_the_agent_has_written_its_gpu_node() {
     assert!(
         matches!(wait_progress(&cluster, false), WaitProgress::Waiting(cause) if cause.contains("GpuNode"))
     );
+}
+
+#[test]
+fn an_agent_outside_a_pod_is_expected_to_write_a_gpu_node_only_if_it_follows_a_layout() {
+    let mut cluster = ClusterSnapshot { installation: Installation::default(), ..cluster() };
+    node(&mut cluster).status = None;
+    assert_eq!(wait_progress(&cluster, false), WaitProgress::Done);
+
+    set_label(&mut cluster, LAYOUT_LABEL, "research");
+    let condition = node(&mut cluster).view.condition.as_mut().unwrap();
+    "Layout \"research\" is applied".clone_into(&mut condition.message);
+    assert!(
+        matches!(wait_progress(&cluster, false), WaitProgress::Waiting(cause) if cause.contains("GpuNode"))
+    );
+}
+
+#[test]
+fn a_wait_lasts_until_a_driver_upgrade_has_uncordoned_the_node_unless_it_is_skipped() {
+    for (step, is_skipped, opening) in [
+        ("upgrade-required", "false", "Waiting"),
+        ("upgrade-required", "true", "Done"),
+        ("drain-required", "true", "Waiting"),
+        ("uncordon-required", "false", "Waiting"),
+        ("upgrade-failed", "false", "Stuck"),
+        ("upgrade-done", "false", "Done"),
+    ] {
+        let mut cluster = cluster();
+        set_label(&mut cluster, UPGRADE_STATE_LABEL, step);
+        set_label(&mut cluster, UPGRADE_SKIP_LABEL, is_skipped);
+        let progress = format!("{:?}", wait_progress(&cluster, false));
+        assert!(progress.starts_with(opening), "{step}: {progress}");
+    }
 }

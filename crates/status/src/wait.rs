@@ -1,6 +1,6 @@
 //! Decides when `status --wait` ends. Pure.
 
-use gpuwright_api::{MigState, Reason};
+use gpuwright_api::{MigState, Reason, UpgradeState};
 
 use crate::why::some_of;
 use crate::{AgentState, ClusterSnapshot, NodeSnapshot};
@@ -50,8 +50,16 @@ pub fn wait_progress(cluster: &ClusterSnapshot, ignores_faults: bool) -> WaitPro
         let is_finished = summary.state == MigState::Success
             || (reason == Some(Reason::DriverError) && lacks_only_a_lost_gpu(node))
             || cluster.installation.agent_of(name, node) == AgentState::LeftOut;
+        let driver_upgrade = node.unfinished_driver_upgrade();
+        if driver_upgrade == Some(UpgradeState::UpgradeFailed) {
+            stuck.get_or_insert(format!(
+                "the driver upgrade of node {name} has failed; \"kubectl describe clusterpolicy\" gives the cause"
+            ));
+        }
         if !is_finished {
             unfinished.push((name, summary.message));
+        } else if let Some(step) = driver_upgrade {
+            unfinished.push((name, format!("Its driver upgrade is at {}", step.label())));
         }
     }
     let troubles = cluster.installation.troubles();

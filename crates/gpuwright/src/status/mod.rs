@@ -52,6 +52,8 @@ pub async fn run(args: &Args) -> Result<()> {
     let is_timed_out = || args.wait && started.elapsed() >= args.timeout;
     let mut previous_text = None;
     let mut stuck_since = None;
+    let shows_cause = !args.watch && std::io::stderr().is_terminal();
+    let mut shown_cause = String::new();
     loop {
         let read_started = Instant::now();
         let cluster = match ClusterSnapshot::read(&client, args.nodes.scope()).await {
@@ -68,7 +70,17 @@ pub async fn run(args: &Args) -> Result<()> {
             warn_of_unread_objects(&cluster);
         }
 
-        let outcome = final_outcome(args, &cluster, is_timed_out(), &mut stuck_since);
+        let outcome = if args.wait {
+            let progress = wait_progress(&cluster, args.ignore_faults);
+            if shows_cause {
+                show_new_cause(&progress, &mut shown_cause);
+            }
+            outcome_of_wait(progress, args.timeout, is_timed_out(), &mut stuck_since)
+        } else if args.watch {
+            None
+        } else {
+            Some(Ok(()))
+        };
         let text = args.output.render(|| as_json(&cluster), || as_text(args, &cluster))?;
         if args.watch {
             redraw(&text, previous_text.as_deref(), args.output)?;
@@ -98,17 +110,22 @@ fn as_text(args: &Args, cluster: &ClusterSnapshot) -> String {
     }
 }
 
-/// `None` while the command is to go on.
-fn final_outcome(
-    args: &Args,
-    cluster: &ClusterSnapshot,
+fn show_new_cause(progress: &WaitProgress, shown: &mut String) {
+    if let WaitProgress::Waiting(cause) | WaitProgress::Stuck(cause) = progress
+        && cause != shown
+    {
+        output::eprint_line(format_args!("waiting: {cause}"));
+        shown.clone_from(cause);
+    }
+}
+
+/// `None` while the wait is to go on.
+fn outcome_of_wait(
+    progress: WaitProgress,
+    timeout: Duration,
     is_timed_out: bool,
     stuck_since: &mut Option<Instant>,
 ) -> Option<Result<()>> {
-    if !args.wait {
-        return if args.watch { None } else { Some(Ok(())) };
-    }
-    let progress = wait_progress(cluster, args.ignore_faults);
     *stuck_since =
         matches!(progress, WaitProgress::Stuck(_)).then(|| stuck_since.unwrap_or_else(Instant::now));
     let has_stayed_stuck = stuck_since.is_some_and(|since| since.elapsed() >= STUCK_TIMEOUT);
@@ -116,9 +133,7 @@ fn final_outcome(
         WaitProgress::Done => Some(Ok(())),
         WaitProgress::Failed(cause) => Some(Err(anyhow!(cause))),
         WaitProgress::Stuck(cause) if has_stayed_stuck || is_timed_out => Some(Err(anyhow!(cause))),
-        WaitProgress::Waiting(cause) if is_timed_out => {
-            Some(Err(anyhow!("after {:?}, {cause}", args.timeout)))
-        }
+        WaitProgress::Waiting(cause) if is_timed_out => Some(Err(anyhow!("after {timeout:?}, {cause}"))),
         WaitProgress::Stuck(_) | WaitProgress::Waiting(_) => None,
     }
 }

@@ -1,5 +1,6 @@
 //! What an upgrade keeps on a Node. A stored format.
 
+pub(crate) use gpuwright_api::UpgradeState as State;
 use gpuwright_api::{
     DRIVER_LABEL, UPGRADE_ANNOTATION, UPGRADE_ENABLED_ANNOTATION, UPGRADE_REQUESTED_ANNOTATION,
     UPGRADE_STATE_LABEL, WAS_CORDONED_ANNOTATION,
@@ -8,37 +9,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::cluster::{Changes, NodePatch, NodeView};
-
-/// The values of the state label, which are NVIDIA's, in the order of an upgrade.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum State {
-    UpgradeRequired,
-    CordonRequired,
-    WaitForJobsRequired,
-    PodDeletionRequired,
-    DrainRequired,
-    PodRestartRequired,
-    ValidationRequired,
-    UncordonRequired,
-    UpgradeFailed,
-    UpgradeDone,
-}
-
-impl State {
-    pub fn parse(label: &str) -> Option<Self> {
-        serde_json::from_value(label.into()).ok()
-    }
-
-    pub fn label(self) -> String {
-        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
-    }
-
-    /// Whether a node in this state counts against the limits of the upgrade policy.
-    pub fn has_slot(self) -> bool {
-        !matches!(self, Self::UpgradeRequired | Self::UpgradeDone)
-    }
-}
 
 /// The part of an upgrade's state that the label has no room for, as JSON in an annotation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
