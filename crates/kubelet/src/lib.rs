@@ -1,5 +1,6 @@
 //! The kubelet's device plugin, pod resources and DRA APIs. This crate speaks them and decides nothing.
 
+mod admissions;
 mod checkpoint;
 mod dra;
 mod plugin;

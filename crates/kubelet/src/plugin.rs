@@ -1,11 +1,14 @@
 //! The gRPC service that the kubelet calls on each of our sockets.
 
+use std::sync::Arc;
+
 use futures::future::{BoxFuture, Shared};
 use futures::stream::{BoxStream, StreamExt};
 use gpuwright_model::{ContainerEdits, DeviceId, HostFile};
 use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response, Status};
 
+use crate::admissions::Admissions;
 use crate::wire::plugin as wire;
 use crate::{Endpoint, ListedDevice};
 
@@ -14,6 +17,7 @@ pub(crate) const OPTIONS: wire::DevicePluginOptions =
 
 pub(crate) struct Plugin {
     pub endpoint: Endpoint,
+    pub admissions: Arc<Admissions>,
     /// Completes when the registration ends.
     pub ended: Shared<BoxFuture<'static, ()>>,
 }
@@ -80,6 +84,7 @@ impl wire::device_plugin_server::DevicePlugin for Plugin {
         &self,
         request: Request<wire::PreferredAllocationRequest>,
     ) -> Result<Response<wire::PreferredAllocationResponse>, Status> {
+        self.admissions.begin().await;
         let Endpoint { resource, allocator, .. } = &self.endpoint;
         let answers = request.into_inner().container_requests.into_iter().map(|container| {
             let size = usize::try_from(container.allocation_size).unwrap_or(0);
@@ -94,6 +99,7 @@ impl wire::device_plugin_server::DevicePlugin for Plugin {
         &self,
         request: Request<wire::AllocateRequest>,
     ) -> Result<Response<wire::AllocateResponse>, Status> {
+        self.admissions.extend();
         let Endpoint { resource, allocator, .. } = &self.endpoint;
         let answers = request.into_inner().container_requests.into_iter().map(|container| {
             let edits = allocator.allocate(resource, &ids(container.ids)).map_err(Status::unknown)?;

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
 use gpuwright_model::{DeviceId, PodName, ResourceName};
 use tokio::net::UnixListener;
 use tokio::sync::oneshot;
@@ -20,6 +21,7 @@ use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::{Channel, Server};
 use tonic::{Response, Status};
 
+use crate::admissions::Admissions;
 use crate::plugin::{OPTIONS, Plugin};
 use crate::wire::plugin::device_plugin_server::DevicePluginServer;
 use crate::wire::plugin::{RegisterRequest, registration_client::RegistrationClient};
@@ -39,6 +41,7 @@ pub struct KubeletSockets {
     pod_resources: Option<PathBuf>,
     registry: PathBuf,
     stale_socket_cleanup: Once,
+    admissions: Arc<Admissions>,
 }
 
 impl KubeletSockets {
@@ -54,6 +57,7 @@ impl KubeletSockets {
             pod_resources,
             registry,
             stale_socket_cleanup: Once::new(),
+            admissions: Arc::new(Admissions::new()),
         }
     }
 
@@ -83,6 +87,10 @@ impl KubeletSockets {
         }
     }
 
+    fn plugin(&self, endpoint: Endpoint, ended: Shared<BoxFuture<'static, ()>>) -> Plugin {
+        Plugin { endpoint, admissions: self.admissions.clone(), ended }
+    }
+
     async fn register_and_serve(&self, endpoint: Endpoint) -> Result<Infallible, KubeletError> {
         let kubelet = self.kubelet.clone();
         let kubelet_identity = identity(&kubelet).map_err(|error| unreachable(&kubelet, &error))?;
@@ -95,7 +103,7 @@ impl KubeletSockets {
 
         let (_while_registered, ended) = oneshot::channel::<()>();
         let ended = ended.map(drop).boxed().shared();
-        let service = DevicePluginServer::new(Plugin { endpoint: endpoint.clone(), ended: ended.clone() });
+        let service = DevicePluginServer::new(self.plugin(endpoint.clone(), ended.clone()));
         tokio::spawn(Server::builder().serve_with_incoming_shutdown(
             service,
             UnixListenerStream::new(listener),
@@ -193,6 +201,7 @@ impl Kubelet for KubeletSockets {
 
     async fn in_use(&self) -> Result<Vec<Allocation<PodName>>, KubeletError> {
         let Some(socket) = &self.pod_resources else { return Ok(Vec::new()) };
+        let _while_listing = self.admissions.pause().await;
         let mut allocations = Vec::new();
         for pod in self
             .call_pod_resources(socket, |mut lister| async move { lister.list(Empty {}).await })
@@ -288,5 +297,53 @@ fn remove_dead_sockets(folder: &Path) {
         if entry.file_name().to_string_lossy().starts_with(SOCKET_PREFIX) && is_dead() {
             remove_socket(&entry.path());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpuwright_model::ContainerEdits;
+    use tokio::sync::watch;
+    use tokio::time::Instant;
+    use tonic::Request;
+
+    use super::*;
+    use crate::Allocator;
+    use crate::wire::plugin::device_plugin_server::DevicePlugin;
+
+    struct NoDevices;
+
+    impl Allocator for NoDevices {
+        fn prefer(&self, _: &ResourceName, _: &[DeviceId], _: &[DeviceId], _: usize) -> Vec<DeviceId> {
+            Vec::new()
+        }
+
+        fn allocate(&self, _: &ResourceName, _: &[DeviceId]) -> Result<ContainerEdits, String> {
+            Ok(ContainerEdits::default())
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_pods_devices_are_not_listed_just_after_either_call_of_an_admission() {
+        let folder = Path::new("/nonexistent");
+        let kubelet = KubeletSockets::new(folder, Some(folder));
+        let endpoint = Endpoint {
+            resource: ResourceName::new("nvidia.com/gpu"),
+            allocator: Arc::new(NoDevices),
+            devices: watch::channel(Vec::new()).1,
+            streams: watch::Sender::new(0),
+        };
+        let plugin = kubelet.plugin(endpoint, std::future::pending().boxed().shared());
+        let listing_waits = async || {
+            let started = Instant::now();
+            kubelet.in_use().await.unwrap_err();
+            Instant::now() > started
+        };
+        assert!(!listing_waits().await);
+
+        plugin.get_preferred_allocation(Request::new(Default::default())).await.unwrap();
+        assert!(listing_waits().await);
+        plugin.allocate(Request::new(Default::default())).await.unwrap();
+        assert!(listing_waits().await);
     }
 }
