@@ -50,7 +50,7 @@ const KUBERNETES_TESTS: [&str; 7] = [
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Tier {
-    /// 1,500 more seeded histories
+    /// 1,800 more seeded histories
     Histories,
     /// Cluster tests of large fleets and many faults
     LongClusterTests,

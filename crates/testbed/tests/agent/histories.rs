@@ -10,14 +10,14 @@ fn play_all(seeds: std::ops::Range<u64>) {
 }
 
 #[test]
-fn five_hundred_histories_keep_every_promise_and_converge() {
-    play_all(0..500);
+fn two_hundred_histories_keep_every_promise_and_converge() {
+    play_all(0..200);
 }
 
 #[test]
 #[ignore = "takes minutes; `cargo xtask test --full` runs it"]
-fn fifteen_hundred_more_histories_keep_every_promise_and_converge() {
-    play_all(500..2000);
+fn eighteen_hundred_more_histories_keep_every_promise_and_converge() {
+    play_all(200..2000);
 }
 
 fn assert_caught(injected_bug: InjectedBug, violation: &str) {
